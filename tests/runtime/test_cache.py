@@ -11,8 +11,8 @@ from samewise.runtime import cache
 _SERVE = """
 import sys, numpy as np, samewise
 from samewise.target import llvm
-compiled, compile = [], llvm.object_code
-llvm.object_code = lambda *arguments: compiled.append(0) or compile(*arguments)
+compiled, compile = [], llvm.object_codes
+llvm.object_codes = lambda texts, *rest: compiled.extend(texts) or compile(texts, *rest)
 result = samewise.load(sys.argv[1])(np.ones((1, 3, 8, 8), np.float32), np.array([1]), scale=0.5)
 print(len(compiled), result["scores"].item())
 """

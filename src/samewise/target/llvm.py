@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from llvmlite import binding
@@ -16,6 +18,8 @@ from samewise.target.cpu import Target
 
 # Cached code is keyed by this: change it with the options and passes below.
 PIPELINE = 1
+# Each thread holds a module and a code generator in memory, and parsing is not shared out.
+_MOST_THREADS, _TEXTS_PER_THREAD = 6, 3
 
 _lock = forking.awaited(threading.RLock())
 # llvmlite takes this one around every call, as when the garbage collector frees a module.
@@ -24,15 +28,15 @@ _libraries = itertools.count()
 
 
 @functools.cache
-def _machine(target: Target) -> Any:
+def _machine(target: Target, thread: int = 0) -> Any:
+    """One serves one thread at a time."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     machine = binding.Target.from_triple(system.triple(target.architecture))
     return machine.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
-def _optimised(text: str, target: Target) -> Any:
-    machine = _machine(target)
+def _optimised(text: str, machine: Any) -> Any:
     # A context of its own is freed with the module; the global one would keep every constant for ever.
     module = binding.parse_assembly(text, binding.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -48,12 +52,37 @@ def _optimised(text: str, target: Target) -> Any:
 
 def object_code(text: str, target: Target) -> bytes:
     with _lock:
-        return bytes(_machine(target).emit_object(_optimised(text, target)))
+        return bytes(_machine(target).emit_object(_optimised(text, _machine(target))))
+
+
+def object_codes(texts: Sequence[str], target: Target, threads: int) -> list[bytes]:
+    threads = min(threads, _MOST_THREADS, len(texts) // _TEXTS_PER_THREAD)
+    # The function behind `emit_object`, without llvmlite's lock. Each module has its own context, so none is needed.
+    emit = getattr(getattr(binding.ffi.lib, "LLVMPY_TargetMachineEmitToMemory", None), "_cfn", None)
+    done: dict[str, bytes] = {}
+    if threads > 1 and emit is not None:
+        waiting = iter(sorted(texts, key=len, reverse=True))
+        # Whatever no thread gets done is done below, where an error is raised in the usual way.
+        with _lock, contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads, "samewise-llvm") as pool:
+            for thread in range(threads):
+                pool.submit(done.update, _emitted(emit, waiting, _machine(target, thread)))
+    return [done.get(text) or object_code(text, target) for text in texts]
+
+
+def _emitted(emit: Any, texts: Iterator[str], machine: Any) -> Iterator[tuple[str, bytes]]:
+    library = binding.ffi.lib
+    for text in texts:
+        with binding.ffi.OutputString() as error:
+            buffer = emit(machine, _optimised(text, machine), 1, error)
+        if buffer:
+            code = ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+            library.LLVMPY_DisposeMemoryBuffer(buffer)
+            yield text, code
 
 
 def assembly(text: str, target: Target) -> str:
     with _lock:
-        return str(_machine(target).emit_assembly(_optimised(text, target)))
+        return str(_machine(target).emit_assembly(_optimised(text, _machine(target))))
 
 
 def version() -> str:
