@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,19 +20,25 @@ from zoo import detectors, families, flops, forests, pretrained, sequences
 from zoo.subject import Call, Subject
 
 GROUPS = {"detector": detectors, "forest": forests, "sequence": sequences, "pretrained": pretrained, "timm": families}
+# A model is "broken" if it could not be tried.
+VERDICTS = ("same", "rounding", "refused", "wrong", "broken")
 # In a deep network every output carries the rounding of the largest.
 _SHARE_OF_LARGEST = 1e-4
-# Where eager itself is further than that from the model in float64, we must be about as near to it as eager is.
+# A model that is further from eager is never called the same. The model in float64 tells it from a wrong one:
+# eager's own rounding must be of the same order as ours.
 _TIMES_EAGERS_ERROR = 4
+# The threads of the contestant before spin for a while.
+_TURNS, _SETTLING_SECONDS = 3, 0.03
 
 
 @dataclass
 class Result:
-    """`verdict` is "same", "refused", "wrong", or "broken" if the model could not be tried. Times are in seconds."""
+    """`verdict` is one of `VERDICTS`. `distance` is from eager, as a share of the largest value. Times are seconds."""
 
     name: str
     verdict: str = "broken"
     note: str = ""
+    distance: float = 0.0
     variants: int = 0
     share: float = 1.0
     compiling: float | None = None
@@ -48,12 +55,14 @@ def run(name: str, seconds: float) -> Result:
     warnings.simplefilter("ignore")
     try:
         subject = GROUPS[group].build(model, is_small=not seconds)
-        result.verdict = "wrong"
+    except Exception as error:
+        return Result(name, note=describe_error(error))
+    try:
         _try(subject, result, seconds)
     except samewise.CompileError as error:
         result.verdict, result.note = "refused", describe_error(error)
     except Exception as error:
-        result.note = describe_error(error)
+        result.verdict, result.note = "wrong", describe_error(error)
     return result
 
 
@@ -64,21 +73,24 @@ def _try(subject: Subject, result: Result, seconds: float) -> None:
     result.compiling = time.perf_counter() - start
     # The original may keep a cache that the next size would meet, and the compiled model starts from none.
     reference = copy.deepcopy(model)
+    result.verdict = "same"
     for number, call in enumerate([example, *subject.others]):
-        if difference := _difference(subject, reference, fast, call):
-            result.note = f"call {number}: {difference}"
+        if difference := _compare(subject, reference, fast, call, result):
+            result.verdict, result.note = "wrong", f"call {number}: {difference}"
             return
-    result.verdict, result.variants = "same", fast.variants
+    result.variants = fast.variants
     if fast.fallbacks:
         result.share = flops.share_in_our_code(model, fast, example)
-        result.note = "in PyTorch: " + ", ".join(each.what for each in fast.fallbacks)
+        fallbacks = "in PyTorch: " + ", ".join(each.what for each in fast.fallbacks)
+        result.note = "; ".join(filter(None, [result.note, fallbacks]))
     if seconds:
         with torch.no_grad():
-            result.eager, result.ours = (_median(lambda run=run: example.on(run), seconds) for run in (model, fast))
-        result.rival = subject.rival and _median(subject.rival, seconds)
+            runs = [lambda: example.on(model), lambda: example.on(fast), *filter(None, [subject.rival])]
+            result.eager, result.ours, result.rival, *_ = *_medians(runs, seconds), None
 
 
-def _difference(subject: Subject, reference: Any, fast: Any, call: Call) -> str | None:
+def _compare(subject: Subject, reference: Any, fast: Any, call: Call, result: Result) -> str | None:
+    """Gives the first difference that is not rounding, and notes the largest rounding in `result`."""
     expected, got = (observe(each, call.args, call.kwargs) for each in (reference, fast))
     if isinstance(got.error, samewise.CompileError):
         raise got.error
@@ -87,20 +99,20 @@ def _difference(subject: Subject, reference: Any, fast: Any, call: Call) -> str 
     (ours, our_structure), (theirs, structure) = map(_tensors, subject.comparable(got.result, expected.result))
     if our_structure != structure:
         return "the result has another structure"
-    difference = tree_difference(ours, theirs, "result", _beyond_rounding)
-    if difference is None:
-        return None
-    exact, _ = _tensors(subject.comparable(_in_float64(reference, call), expected.result)[0])
-    if [x.shape for x in exact] != [x.shape for x in theirs]:
+    if difference := tree_difference(ours, theirs, "result", _beyond_any_rounding):
         return difference
-
-    def less_accurate(position: int, our: torch.Tensor, their: torch.Tensor) -> torch.Tensor:
-        if not their.is_floating_point():
-            return our != their
-        is_close = (our - exact[position]).abs() <= _TIMES_EAGERS_ERROR * (their - exact[position]).abs().max()
-        return _beyond_rounding(position, our, their) & ~is_close
-
-    return tree_difference(ours, theirs, "result", less_accurate)
+    result.distance = max([result.distance, *map(_distance, ours, theirs)])
+    if far := [k for k, pair in enumerate(zip(ours, theirs, strict=True)) if _distance(*pair) > _SHARE_OF_LARGEST]:
+        exact, _ = _tensors(subject.comparable(_in_float64(reference, call), expected.result)[0])
+        for k in far:
+            if exact[k].shape != theirs[k].shape:
+                return f"result {k} is {_distance(ours[k], theirs[k]):.1e} from eager's"
+            our, their = (_distance(each[k], exact[k]) for each in (ours, theirs))
+            note = f"from float64, result {k} is {our:.1e} and eager's {their:.1e}"
+            if our > _TIMES_EAGERS_ERROR * their:
+                return note
+            result.verdict, result.note = "rounding", note
+    return None
 
 
 def _in_float64(model: Any, call: Call) -> Any:
@@ -114,18 +126,28 @@ def _tensors(tree: Any) -> tuple[list[torch.Tensor], Any]:
     return flatten(tree, lambda value: isinstance(value, torch.Tensor))
 
 
-def _beyond_rounding(_position: int, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+def _beyond_any_rounding(_position: int, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
     if not theirs.is_floating_point():
         return ours != theirs
-    largest = theirs.nan_to_num(0, 0, 0).abs().max().item()
-    return ~torch.isclose(ours, theirs, rtol=0, atol=_SHARE_OF_LARGEST * largest, equal_nan=True)
+    return ~(ours.isfinite() & theirs.isfinite()) & ~torch.isclose(ours, theirs, equal_nan=True)
 
 
-def _median(run: Callable[[], object], seconds: float) -> float:
-    run()
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < seconds:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def _distance(x: torch.Tensor, reference: torch.Tensor) -> float:
+    """The largest difference of finite elements, as a share of the largest of them in `reference`."""
+    if not x.is_floating_point() or not x.numel():
+        return 0.0
+    gap, largest = ((each.nan_to_num(0, 0, 0).abs().max().item()) for each in (x - reference, reference))
+    return gap / largest if largest else math.inf if gap else 0.0
+
+
+def _medians(runs: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """They take turns, so that a busy spell of the machine slows all."""
+    times: list[list[float]] = [[] for _ in runs]
+    for turn in range(1, _TURNS + 1):
+        for run, own in zip(runs, times, strict=True):
+            time.sleep(_SETTLING_SECONDS)
+            while len(own) < turn or sum(own) < seconds * turn / _TURNS:
+                start = time.perf_counter()
+                run()
+                own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
