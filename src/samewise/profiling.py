@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from samewise.ir.elements import Tensor
+from samewise.kernels.kernel import Kernel
 from samewise.runtime import code, pool
 from samewise.runtime.program import Runner
 from samewise.runtime.segments import Plan
@@ -64,13 +65,16 @@ class Profile:
 
 def profile(call: Callable[[Runner], Any], target: Target, threads: int, once: bool) -> Profile:
     """Each kernel's shortest time over several calls. A call that writes is made `once`, as the user asked."""
-    runs: list[list[tuple[Plan, int, float]]] = []
+    runs: list[list[tuple[Plan, Kernel, float]]] = []
 
     def timed(plan: Plan, bases: Any) -> None:
-        for k in range(len(plan.kernels)):
+        # The slices of a batch count as one run of a kernel.
+        seconds = dict.fromkeys(map(id, plan.kernels), 0.0)
+        for k, kernel in enumerate(plan.kernels):
             start = time.perf_counter()
             pool.driver().run(plan.table + 8 * pool.ENTRY * k, 1, bases)
-            runs[-1].append((plan, k, time.perf_counter() - start))
+            seconds[id(kernel)] += time.perf_counter() - start
+        runs[-1] += [(plan, kernel, seconds[key]) for key, kernel in {id(k): k for k in plan.kernels}.items()]
 
     end = time.perf_counter() + _MOST_SECONDS
     while not runs or (not once and len(runs) < _MOST_RUNS and (len(runs) < 3 or time.perf_counter() < end)):
@@ -83,8 +87,8 @@ def profile(call: Callable[[Runner], Any], target: Target, threads: int, once: b
     return Profile(tuple(rows), threads * _peak_of_one_core(target), threads)
 
 
-def _row(plan: Plan, number: int, seconds: float) -> KernelTime:
-    kernel, value = plan.kernels[number], plan.value
+def _row(plan: Plan, kernel: Kernel, seconds: float) -> KernelTime:
+    value = plan.value
     layers = dict.fromkeys(origin.layer or f"line {origin.line}" for origin in kernel.node.origins)
     size = sum(value(each.size) * each.dtype.itemsize for each in kernel.parameters if isinstance(each, Tensor))
     shape = value.shape(kernel.node.outputs[0].shape)

@@ -199,3 +199,19 @@ def test_attention(target, data):
 
     note(f"masking: {masking}")
     check(data, target, attend, draw)
+
+
+@fewer_examples
+@given(data=st.data())
+def test_transposition(target, data):
+    order = data.draw(st.permutations(range(3)))
+    shapes = st.tuples(*[st.integers(1, 3) | st.integers(15, 40)] * 3)
+
+    def model(x, y):
+        return x.permute(order).contiguous(), (x * y).permute(order).contiguous().relu()
+
+    def draw():
+        shape = data.draw(shapes)
+        return torch.randn(shape), torch.randn(shape[-1])
+
+    check(data, target, model, draw)

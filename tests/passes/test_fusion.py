@@ -87,3 +87,20 @@ def test_dump_has_each_pass_and_each_kernel(tmp_path, monkeypatch):
     files = sorted(path.name for path in (tmp_path / "program0").iterdir())
     assert files[:3] == ["00_lower.txt", "01_prune.txt", "02_fuse.txt"]
     assert {name.rpartition(".")[2] for name in files if name.startswith("winograd")} == {"ll", "s"}
+
+
+def test_a_tensor_that_is_sampled_often_is_first_turned_to_have_its_channels_in_a_row():
+    def model(x, grid):
+        return F.grid_sample(x, grid, align_corners=False)
+
+    calls = [
+        (torch.randn(2, c, n, 20), torch.rand(2, 24, n + 3, 2) * 2.4 - 1.2) for c, n in ((32, 17), (5, 1), (19, 30))
+    ]
+    assert kinds_of_kernels(model, *calls[0])[-2:] == ["transpose", "transpose"]
+    assert_same_as_eager(model, *calls, variants=1)
+
+
+def test_a_recurrence_gathers_no_weights():
+    (segment,) = program_of(nn.LSTM(8, 32), torch.randn(5, 2, 8)).segments
+    (steps,) = (kernel for kernel in segment.kernels if kernel.kind == "update")
+    assert "gather" not in steps.text

@@ -56,3 +56,8 @@ def test_weights_are_held_once():
     model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.Linear(512, 256))
     held = sum(array.nbytes for array in program_of(model, torch.randn(2, 256)).engine.store.arrays.values())
     assert held <= 1.05 * sum(parameter.nbytes for parameter in model.parameters())
+
+
+def test_a_large_batch_needs_memory_for_its_first_layers_only_a_slice_at_a_time(resnet):
+    one, many = (plan_of(resnet, shaped(count, 3, 224, 224), threads=2)[1].arena for count in (1, 16))
+    assert many <= 6 * one

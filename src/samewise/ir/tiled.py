@@ -15,10 +15,11 @@ SUM = make("variable", FLOAT32, (0,), "sum")
 
 @dataclass(frozen=True)
 class Tile:
-    """The sums that stay in registers: `rows` of `vectors` each."""
+    """The sums that stay in registers: `rows` of `vectors` each. The last panel may have fewer: `last_columns`."""
 
     rows: int
     vectors: int
+    last_columns: int | None = None
 
 
 @dataclass(frozen=True, eq=False)

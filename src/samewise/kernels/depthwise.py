@@ -12,6 +12,7 @@ from samewise.ir.scalars import maximum
 from samewise.ir.tiled import Depthwise
 from samewise.kernels.emitter import Lanes
 from samewise.kernels.kernel import Context, Frame, Kernel
+from samewise.kernels.tiles import outgrows_caches
 from samewise.kernels.windows import Ending, Pixels
 from samewise.target.builder import Register, Variable
 
@@ -42,12 +43,24 @@ def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
             for _, x, j in reached:
                 sums[x].set(f.fma(pixel, weights[j], sums[x].get()))
 
+    def fetch_next_run(pixel: Register, channel: Register) -> None:
+        """Its outputs, and the rows of its input that no row above has read. Hardware does not follow these strides."""
+        stride = frame.size(channels)
+        for i in range(max(height - down, 0), height):
+            with f.loop(0, min(longest * across, pixels.stride)) as column:
+                f.prefetch(pixels.address(i, column).at(channel + length * across * stride))
+        with f.loop(0, longest) as x:
+            f.prefetch(frame.pointer(node.output).at((pixel + length + x) * stride + channel))
+
+    is_large = outgrows_caches(frame, node.input)
     with frame.tasks([images, rows, runs]) as (image, row, run):
         left = run * length
         valid = f.minimum(length, frame.size(columns) - left)
         pixels.point_at(image, row * down, left * across, row_step)
         with f.loop(0, frame.size(channels), count) as c:
             lanes = ending.lanes(channels, c)
+            with f.when(is_large):
+                fetch_next_run(((image * frame.size(rows) + row) * frame.size(columns) + left), c)
             filters = frame.pointer(node.filters).at(c * (height * group * width))
             for outputs in _RUNS:
                 with f.when((valid >= longest) if outputs == longest else (valid < longest)):

@@ -161,12 +161,26 @@ class Emitter:
             value = self._load(node)
         elif node.op == "reduce":
             value = self._reduce(node)
+        elif node.op == "nonnegative" and (edge := self._edge(node.args[0])) is not None:
+            value = edge
         elif node.op == "variable":
             raise AssertionError(f"{node} has no value here")
         else:
             return True
         self._values[node] = value
         return False
+
+    def _edge(self, index: Term) -> Register | None:
+        """The lanes in which `index` is not negative, if it counts up or down along them. That needs no wide vector."""
+        lanes = self.lanes
+        if lanes is None or lanes.variable not in variables_of(index) or index_kind(index) != "i64":
+            return None
+        start, step, rest = linear_in(index, lanes.variable)
+        if rest != 0 or step not in (1, -1) or (isinstance(start, Expr) and start.reads):
+            return None
+        if step == 1:
+            return ~self.f.first_lanes(0 - self.index(start) - lanes.first, lanes.count)
+        return self.f.first_lanes(self.index(start) - lanes.first + 1, lanes.count)
 
     def _polynomial(self, node: Expr) -> Register:
         """The terms of outer loops come first, so that LLVM can hoist their sum."""

@@ -14,6 +14,7 @@ from samewise.ir.layout import merge_axes, order_of
 from samewise.ir.rewriting import loads, reductions, substitute, walk
 from samewise.kernels.emitter import Emitter, Lanes
 from samewise.kernels.kernel import Context, Frame, Kernel
+from samewise.kernels.transposing import transposing_kernel
 from samewise.kernels.vectorising import likely
 
 # The elements of one task, where the innermost axis is long and each is cheap: enough to hide its set-up.
@@ -57,6 +58,9 @@ def _fill(node: Node, output: Tensor, body: Term, context: Context) -> list[Kern
         frame = Frame(context)
         ordered = [variables[k] for k in order_of(output, context.orders) if isinstance(variables[k], Expr)]
         merged, terms = merge_axes(ordered, [frame.address(output, indices), frame.flattened(piece)])
+        if turned := transposing_kernel(frame, node, output, merged, terms[0], terms[1]):
+            kernels.append(turned)
+            continue
         nest = _Nest(frame, output, [*terms, True])
         cycles = nest.emit(*_split_for_hoisting(merged, terms[1]))
         kernels.append(frame.finish("loops", node, nest.tasks, cycles))

@@ -6,15 +6,28 @@ zeros where the tap is outside the image. The sums of a tile go through the firs
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Iterator
 
-from samewise.ir.expr import Expr, variable
-from samewise.ir.layout import as_one_axis, linear_in
+from samewise.ir.expr import Expr, variable, variables_of
+from samewise.ir.layout import as_one_axis, linear_in, stride_along
+from samewise.ir.rewriting import loads
 from samewise.ir.scalars import clamp, equal, maximum, select
 from samewise.ir.tiled import SUM, Product
 from samewise.kernels.emitter import Emitter, Lanes
 from samewise.kernels.kernel import Context, Frame, Kernel
-from samewise.kernels.tiles import THREADS, Ahead, Steps, Sums, by_height, even_part, unrolling
+from samewise.kernels.tiles import (
+    THREADS,
+    Ahead,
+    Steps,
+    Sums,
+    by_height,
+    even_part,
+    heights_up_to,
+    outgrows_caches,
+    unrolling,
+)
 from samewise.target.builder import Register
 
 _TASKS_PER_THREAD = 6
@@ -43,6 +56,7 @@ class _Generator:
         terms = [start, left.args[0], frame.flattened(node.epilogue), frame.address(node.output, node.place)]
         terms = as_one_axis(node.taps, self.tap, as_one_axis(node.rows, self.row, terms))
         self.source, (self.start, self.inside, self.epilogue, self.address) = left.detail, terms
+        self.heights = [1] if self.rows == 1 else heights_up_to(self.height)
         self._choose_blocks()
 
     def _choose_blocks(self) -> None:
@@ -72,6 +86,7 @@ class _Generator:
             with f.loop(0, frame.size(self.depth), self.lanes) as k:
                 f.store(f.constant(0.0, "float", self.lanes), self.zeros.at(k))
         counts = [*(each.extent for each in node.batch), blocks, self.panels]
+        self.is_large = outgrows_caches(frame, node.output)
         has_table = f.variable(0, "i1")
         with frame.tasks(counts) as (*batch, block, panel), self.emit.scope(dict(zip(node.batch, batch, strict=True))):
             first = block * frame.size(self.block)
@@ -120,10 +135,10 @@ class _Generator:
             following = weights.at(((tap_end - 1) * depth + k_end) * self.width + f.select(is_last, leap, 0))
             steps = Steps(k, k_end, self.unrolled, Ahead(following, tiles, 4 * self.width * self.unrolled))
             with f.loop(0, count, self.height) as row:
-                kept = self.sums.at(row * spacing)
+                kept, left = self.sums.at(row * spacing), panel * self.width
 
-                def tile(height: int) -> None:
-                    sums = Sums(f, height, self.node.tile.vectors, self.lanes)
+                def tile(columns: int | None, height: int) -> None:
+                    sums = Sums(f, height, self.node.tile.vectors, self.lanes, columns)
                     with f.when((tap | k) > 0):
                         sums.load(kept, self.width)
                     with f.loop(tap, tap_end) as t:
@@ -132,9 +147,35 @@ class _Generator:
                         sums.add_products(starts, frame.size(self.stride), weights.at(t * depth * self.width), steps)
                     sums.store(kept, self.width)
 
-                by_height(f, count - row, self.height, tile)
+                with f.when(is_last & self.is_large):
+                    self._fetch_ends(first + row, left)
+                for columns in self._each_width(panel):
+                    by_height(f, count - row, self.heights, functools.partial(tile, columns))
                 with f.when(is_last):
-                    self._finish(kept, first + row, f.minimum(count - row, self.height), panel * self.width)
+                    self._finish(kept, first + row, f.minimum(count - row, self.height), left)
+
+    def _each_width(self, panel: Register) -> Iterator[int | None]:
+        """Gives the columns of each shape of tile, inside the branch for the panels that have it."""
+        last = self.node.tile.last_columns
+        if last is None or self.panels == 1:
+            yield last
+            return
+        is_narrow = panel.equals(self.frame.size(self.panels - 1))
+        with self.f.when(~is_narrow):
+            yield None
+        with self.f.when(is_narrow):
+            yield last
+
+    def _fetch_ends(self, first: Register, left: Register) -> None:
+        """Asks for the lines that the epilogue of a tile will read and write, which arrive while it multiplies."""
+        f, emit, column = self.f, self.emit, self.node.column
+        places = [(self.node.output, self.address), *((each.detail, each.args[1]) for each in loads(self.epilogue))]
+        for tensor, address in places:
+            if self.row in variables_of(address) and not loads(address) and stride_along(address, column) == 1:
+                with f.loop(0, self.height) as i, emit.scope({self.row: first + i, column: left}):
+                    pointer = emit.pointer(tensor, address)
+                    for line in range(0, self.width * tensor.dtype.itemsize, 64):
+                        f.prefetch(pointer.at(line, "i8"))
 
     def _finish(self, sums: Register, first: Register, count: Register, left: Register) -> None:
         f, emit, column = self.f, self.emit, self.node.column

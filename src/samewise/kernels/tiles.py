@@ -6,9 +6,11 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from samewise.ir.elements import Tensor
 from samewise.ir.expr import Term, symbol
 from samewise.ir.scalars import maximum, minimum
 from samewise.ir.tiled import Tile
+from samewise.kernels.kernel import Frame
 from samewise.target.builder import Function, Operand, Register, Variable
 
 # The threads of the call that is being planned.
@@ -42,6 +44,11 @@ class Steps:
     ahead: Ahead
 
 
+def outgrows_caches(frame: Frame, tensor: Tensor) -> Register:
+    """Whether it is worth fetching ahead. A tensor that is smaller arrives soon enough, and fetching only slows it."""
+    return frame.size(tensor.size * tensor.dtype.itemsize) > frame.size(THREADS * 2 * frame.target.cache)
+
+
 def unrolling(tile: Tile, depth: Term) -> int:
     """The steps in one round of the loop: enough that its counting and fetching are a small part of it."""
     most = min(max(48 // (tile.rows * tile.vectors + 1), 1), 4)
@@ -49,22 +56,27 @@ def unrolling(tile: Tile, depth: Term) -> int:
 
 
 class Sums:
-    """`rows` by `vectors` accumulators, each of `lanes`, that start at zero."""
+    """`rows` by `vectors` accumulators, each of `lanes`, that start at zero.
 
-    def __init__(self, f: Function, rows: int, vectors: int, lanes: int) -> None:
+    With `columns`, there are only so many as hold those, and the last may be a half.
+    """
+
+    def __init__(self, f: Function, rows: int, vectors: int, lanes: int, columns: int | None = None) -> None:
         self.f, self.vectors, self.lanes = f, vectors, lanes
+        self.widths = [min(lanes, columns - j) for j in range(0, columns, lanes)] if columns else [lanes] * vectors
         self.cells: list[list[Variable]] = [
-            [f.variable(0.0, "float", lanes) for _ in range(vectors)] for _ in range(rows)
+            [f.variable(0.0, "float", width) for width in self.widths] for _ in range(rows)
         ]
 
     def add_product(self, scalars: Sequence[Register], panel: Register) -> None:
         """Adds the element at each of `scalars` times the row of vectors at `panel`."""
         f = self.f
-        right = [f.load(panel.at(j * self.lanes), lanes=self.lanes) for j in range(self.vectors)]
+        right = [f.load(panel.at(j * self.lanes), lanes=width) for j, width in enumerate(self.widths)]
         for row, pointer in zip(self.cells, scalars, strict=True):
-            left = f.like(f.load(pointer), "float", self.lanes)
+            scalar = f.load(pointer)
+            left = {width: f.like(scalar, "float", width) for width in dict.fromkeys(self.widths)}
             for cell, vector in zip(row, right, strict=True):
-                cell.set(f.fma(left, vector, cell.get()))
+                cell.set(f.fma(left[vector.lanes], vector, cell.get()))
 
     def add_products(self, rows: Sequence[Register], stride: Register, panel: Register, steps: Steps) -> None:
         """`add_product` for each of a range of steps, along `rows` by `stride` and along the panel."""
@@ -86,18 +98,22 @@ class Sums:
 
     def load(self, pointer: Register, stride: Operand) -> None:
         for cell, place in self.places(pointer, stride):
-            cell.set(self.f.load(place, lanes=self.lanes))
+            cell.set(self.f.load(place, lanes=cell.lanes))
 
     def store(self, pointer: Register, stride: Operand) -> None:
         for cell, place in self.places(pointer, stride):
             self.f.store(cell.get(), place)
 
 
-def by_height(f: Function, rows: Register, tallest: int, body: Callable[[int], None]) -> None:
-    """Runs `body` for the lowest of a few heights that holds `rows`, so that a last tile wastes little."""
-    heights = sorted({tallest, -(-2 * tallest // 3), -(-tallest // 3)})
+def heights_up_to(tallest: int) -> list[int]:
+    """A few heights of tile, so that a last one wastes little."""
+    return sorted({tallest, -(-2 * tallest // 3), -(-tallest // 3)})
+
+
+def by_height(f: Function, rows: Register, heights: Sequence[int], body: Callable[[int], None]) -> None:
+    """Runs `body` for the lowest of `heights` that holds `rows`, or else for the tallest."""
     for lower, height in zip([0, *heights], heights, strict=False):
-        fits = rows > lower if height == tallest else (rows > lower) & (rows <= height)
+        fits = rows > lower if height == heights[-1] else (rows > lower) & (rows <= height)
         with f.when(fits) if len(heights) > 1 else contextlib.nullcontext():
             body(height)
 

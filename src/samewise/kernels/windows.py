@@ -40,10 +40,11 @@ class Pixels:
                 pointers = f.select(is_inside & f.compare("ult", y, height), start.at(offsets), self.zeros)
                 f.store(pointers, self.table.at(i * self.stride + j, "ptr"))
 
+    def address(self, row: Operand, column: Operand) -> Register:
+        return self.frame.function.load(self.table.at(row * self.stride + column, "ptr"), "ptr")
+
     def load(self, row: Operand, column: int, lanes: Lanes) -> Register:
-        f = self.frame.function
-        pixel = f.load(self.table.at(row * self.stride + column, "ptr"), "ptr")
-        return f.load(pixel.at(lanes.first), lanes=lanes.count, mask=lanes.active)
+        return self.frame.function.load(self.address(row, column).at(lanes.first), lanes=lanes.count, mask=lanes.active)
 
 
 class Ending:

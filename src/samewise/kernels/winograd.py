@@ -14,7 +14,7 @@ from samewise.ir.scalars import clamp, maximum
 from samewise.ir.tiled import Winograd
 from samewise.ir.winograd import POINTS
 from samewise.kernels.kernel import Context, Frame, Kernel
-from samewise.kernels.tiles import THREADS, Ahead, Steps, Sums, by_height, even_part, unrolling
+from samewise.kernels.tiles import THREADS, Ahead, Steps, Sums, by_height, even_part, heights_up_to, unrolling
 from samewise.kernels.windows import Ending, Pixels
 from samewise.target.builder import Register
 
@@ -109,7 +109,7 @@ class _Generator:
                     sums.add_products(starts, f.constant(1), filters, steps)
                     sums.store(self.sums.at(point * self.sum_stride + row * self.width), self.width)
 
-                by_height(f, count - row, self.height, tile)
+                by_height(f, count - row, heights_up_to(self.height), tile)
 
     def _transform_sums(self, first: Register, count: Register, channel: Register) -> None:
         frame, f, side, span = self.frame, self.f, self.node.side, self.span

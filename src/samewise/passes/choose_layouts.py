@@ -14,7 +14,7 @@ from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term, axes, variables_of
 from samewise.ir.graph import Attention, Compute, Convolution, Graph, MatMul, Node, Update
 from samewise.ir.layout import Orders, channels_last, order_of
-from samewise.ir.rewriting import loads
+from samewise.ir.rewriting import loads, reductions
 from samewise.passes.constants import constant_tensors
 
 
@@ -29,6 +29,10 @@ def choose_layouts(graph: Graph) -> Graph:
             wished.update(_innermost(node.left, node.depth))
         elif isinstance(node, Attention):
             wished.update(_innermost(node.key, node.depth) | _innermost(node.value, axes(node.output.shape)[-1]))
+        elif isinstance(node, Update) and node.independent:
+            # A recurrence reads its weights at every step, with a vector of the steps that may run at once.
+            for each in loads(*reductions(node.value)):
+                wished.update(_innermost(each, axes(node.extents)[-1]) if each.detail in constants else {})
         else:
             fixed.update(node.whole_inputs)
     orders: dict[Tensor, tuple[int, ...]] = {}

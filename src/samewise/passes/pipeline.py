@@ -12,6 +12,7 @@ from samewise.passes.fuse import fuse
 from samewise.passes.pack_tables import pack_tables
 from samewise.passes.prune import prune
 from samewise.passes.split_totals import split_totals
+from samewise.passes.turn_gathered import turn_gathered
 from samewise.target.cpu import Target
 
 
@@ -23,6 +24,7 @@ def optimise(graph: Graph, target: Target, inspect: Callable[[str, Graph], None]
         "pack_tables": pack_tables,
         "split_totals": split_totals,
         "choose_layouts": choose_layouts,
+        "turn_gathered": turn_gathered,
         "choose_kernels": functools.partial(choose_kernels, target=target),
         "prune_again": prune,
     }

@@ -20,6 +20,9 @@ from samewise.ir.trace import Origin
 from samewise.passes.constants import constant_tensors
 from samewise.target.cpu import Target
 
+# A second shape of tile takes time to compile, and must gain this much.
+_SECOND_TILE = 1.03
+
 
 @dataclass(frozen=True)
 class Epilogue:
@@ -104,16 +107,30 @@ class Scheduler:
     def likely(self, *extents: Term) -> int:
         return math.prod(max(int(self.hint(extent)), 1) for extent in extents)
 
-    def tile(self, columns: Term) -> Tile:
-        """The tile that takes the fewest cycles for each row, counting the columns that pad the last panel."""
-        target = self.target
-        needed = -(-max(self.likely(columns), 1 if isinstance(columns, int) else 32) // target.lanes)
+    def tile(self, columns: Term, is_ragged: bool = False) -> Tile:
+        """The tile that takes the fewest cycles for each row, counting the columns that pad the last panel.
+
+        A kernel that `is_ragged` can have code of its own for a narrower last panel.
+        """
+        target, lanes = self.target, self.target.lanes
+        needed = max(self.likely(columns), 1 if isinstance(columns, int) else 32)
+
+        def panel_cycles(rows: int, width: int) -> float:
+            products, loaded = rows * width / lanes, rows + -(-width // lanes)
+            # Two products start each cycle and take four; loads run beside them, but are not quite free.
+            return (max(products, 8, loaded) + 0.25 * loaded + 1) / rows
 
         def cycles(tile: Tile) -> float:
-            products, loaded = tile.rows * tile.vectors, tile.rows + tile.vectors
-            # Two products start each cycle and take four; loads run beside them, but are not quite free.
-            return -(-needed // tile.vectors) * (max(products, 8, loaded) + 0.25 * loaded + 1) / tile.rows
+            width = tile.vectors * lanes
+            whole = (needed - 1) // width
+            total = whole * panel_cycles(tile.rows, width) + panel_cycles(tile.rows, tile.last_columns or width)
+            return total * (_SECOND_TILE if whole and tile.last_columns else 1)
 
         # The sums, one row of the panel and one broadcast must fit the registers. Each row takes a pointer too.
         tiles = [Tile(min(8, (target.registers - vectors - 1) // vectors), vectors) for vectors in range(1, 6)]
+        if is_ragged and isinstance(columns, int):
+            # Some cores multiply a vector of 512 bits in two halves, so that one half takes half the time.
+            step = min(lanes, 8)
+            ends = [-(-((needed - 1) % (tile.vectors * lanes) + 1) // step) * step for tile in tiles]
+            tiles += [Tile(t.rows, t.vectors, n) for t, n in zip(tiles, ends, strict=True) if n < t.vectors * lanes]
         return min((tile for tile in tiles if tile.rows >= 4), key=cycles)

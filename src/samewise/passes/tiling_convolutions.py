@@ -92,7 +92,7 @@ def _product(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> Non
     else:
         at, is_inside = _reach(node, tuple(place), tuple(taps))
         left = load(_channels_last(scheduler, node), (image, group * inputs + depth, *at), is_inside)
-    tile = scheduler.tile(outputs)
+    tile = scheduler.tile(outputs, is_ragged=True)
     width = tile.vectors * scheduler.target.lanes
 
     def packed(own: Term, panel: Term, *indices: Term) -> Term:

@@ -32,7 +32,7 @@ def schedule_matmul(scheduler: Scheduler, node: MatMul, epilogue: Epilogue) -> N
     batch = tuple(each for each in outer if each in variables_of(node.right))
     rows = tuple(each for each in outer if each not in batch)
     left = _strided(scheduler, node, node.left, [*batch, *rows], node.depth)
-    tile = scheduler.tile(columns)
+    tile = scheduler.tile(columns, is_ragged=True)
     width = tile.vectors * scheduler.target.lanes
 
     def packed(*indices: Term) -> Term:

@@ -90,7 +90,7 @@ class Program:
             graph, kernels, constant = generate(self.graph, engine.target, dump)
             every = [kernel for each in kernels.values() for kernel in each]
             dump.kernels(every, engine.target)
-            self._libraries = code.link(every, engine.target)
+            self._libraries = code.link(every, engine.target, engine.threads)
             self._addresses = {name: library.addresses[name] for name, library in self._libraries.items()}
             folded = [node for node in kernels if node.output in constant]
             nodes = [node for node in graph.nodes if node not in kernels or node.outputs[0] not in constant]
@@ -106,7 +106,7 @@ class Program:
         if schedule is None:
             with self.engine.lock:
                 nodes = self._remaining(known) if known else self._nodes
-                schedule = Schedule(self.graph, nodes, self._kernels, self.constants, self._kept)
+                schedule = Schedule(self.graph, nodes, self._kernels, self.constants, self._kept, self.optimised.orders)
                 self._schedules[known] = schedule
         return schedule
 

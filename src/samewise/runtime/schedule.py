@@ -9,6 +9,7 @@ from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term
 from samewise.ir.graph import Alias, Condition, Fallback, Graph, Node, Read
+from samewise.ir.layout import Orders
 from samewise.kernels.kernel import Kernel
 from samewise.runtime import memory
 from samewise.runtime.segments import Plan, Segment
@@ -26,6 +27,7 @@ class Schedule:
         kernels: Mapping[Any, list[Kernel]],
         constants: Mapping[Tensor, Any],
         kept: Collection[Tensor] = (),
+        orders: Orders | None = None,
     ) -> None:
         stretches: list[list[Node]] = [[]]
         for node in nodes:
@@ -44,7 +46,7 @@ class Schedule:
             later.update(cut.inputs if cut else ())
             outliving = {t for node in stretch for t in node.outputs} if memory.guards_pages() else later
             own = [kernel for node in stretch for kernel in kernels.get(node, ())]
-            self.segments.insert(0, Segment(stretch, own, constants, outliving, further))
+            self.segments.insert(0, Segment(stretch, own, constants, outliving, further, orders))
             later.update(tensor for node in stretch for tensor in node.inputs)
         self._plans: list[dict[Any, Plan | Condition]] = [{} for _ in stretches]
 
