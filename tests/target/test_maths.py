@@ -28,3 +28,13 @@ def test_gelu_is_good_to_the_rounding_of_its_argument():
     x = torch.cat([torch.linspace(-9, 9, 400_001), torch.tensor([-1e30, -1e-20, 1e-20, 1e30])])
     got = samewise.compile(torch.nn.functional.gelu, (x[:9],), fallback=False)(x)
     assert ((got - torch.nn.functional.gelu(x.double())).abs() <= 3e-7 * x.abs()).all()
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("function", [torch.sigmoid, torch.nn.functional.silu], ids=lambda each: each.__name__)
+def test_logistic_functions_are_good_to_a_few_roundings(function, target):
+    x = torch.linspace(-86, 100, 400_001)
+    compiled = samewise.compile(function, (x[:9],), fallback=False, target=target)
+    torch.testing.assert_close(compiled(x).double(), function(x.double()), rtol=3e-7, atol=0)
+    ends = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, -88.72, -88.73, -1e30, 1e30])
+    torch.testing.assert_close(compiled(ends), function(ends), rtol=1e-5, atol=0, equal_nan=True)

@@ -37,7 +37,7 @@ def _truncdiv(a: int, b: int) -> int:
     return 0 if b == 0 else abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
 
 
-# Functions of floats, under their names in C.
+# Functions of floats, under their names in C where they have one.
 MATH: Mapping[str, Callable[..., float]] = {
     **{name: _ieee(getattr(np, name)) for name in ("floor", "ceil", "trunc", "rint", "sqrt", "copysign", "exp2")},
     **{name: _libm(name, getattr(np, name)) for name in ("exp", "expm1", "log", "log2", "log10", "log1p", "fmod")},
@@ -47,6 +47,7 @@ MATH: Mapping[str, Callable[..., float]] = {
     "pow": _libm("pow", np.power),
     "erf": math.erf,
     "coarse_erf": math.erf,  # For adding to 1: it need not be accurate relative to a result near 0.
+    "one_plus_decay": _ieee(lambda x: 1 + np.exp(-x)),  # What the logistic function divides by.
     "erfc": math.erfc,
     "lgamma": _libm("lgamma", lambda _: math.inf),
 }

@@ -9,6 +9,7 @@ from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term, variables_of, varies
 from samewise.ir.layout import stride_along
 from samewise.ir.rewriting import walk
+from samewise.target.maths import POLYNOMIALS
 
 # The example may be smaller than the calls to come, down to a single row.
 _LEAST_SYMBOLIC_EXTENT = 12
@@ -76,8 +77,6 @@ class LaneChooser:
             if node.op == "load":
                 cost = self._access(node, node.args[1], lane)
             else:
-                cost = (
-                    self.count(node) * self._share(node, lane) * (10 if node.op in ("exp", "log", "tanh", "erf") else 1)
-                )
+                cost = self.count(node) * self._share(node, lane) * (10 if node.op in POLYNOMIALS else 1)
             total += cost
         return total

@@ -1,4 +1,4 @@
-"""Functions of floats. The four that networks spend time in are polynomials in float32; the rest call libm."""
+"""Functions of floats. Those that networks spend time in are polynomials in float32; the rest call libm."""
 
 from __future__ import annotations
 
@@ -36,8 +36,10 @@ def apply(name: str, operands: Sequence[Register], has_scalef: bool) -> Register
     x, f = operands[0], operands[0].function
     if name in _INTRINSICS:
         return f.intrinsic(name, *operands)
-    if x.kind == "float" and name in _VECTOR:
-        return _VECTOR[name](x, has_scalef)
+    if x.kind == "float" and name in POLYNOMIALS:
+        return POLYNOMIALS[name](x, has_scalef)
+    if name == "one_plus_decay":
+        return apply("exp", [0.0 - x], has_scalef) + 1.0
     operands = f.alike(*operands)
     name = name.removeprefix("coarse_") + ("f" if x.kind == "float" else "")
     lanes = operands[0].lanes
@@ -77,6 +79,19 @@ def exp(x: Register, has_scalef: bool) -> Register:
     for part in (half, whole - half):
         mantissa = mantissa * f.binary("shl", part + 127, 23).convert("bitcast", "float")
     return mantissa
+
+
+def _one_plus_decay(x: Register, _: bool) -> Register:
+    """`1 + exp(-x)`. Beside the 1, no result is small enough to need care, so one power of two does."""
+    f, bias = x.function, _ROUNDER + 126
+    x = at_most(at_least(x, -89.0), 80.0)
+    shifted = f.fma(x, -1 / math.log(2), bias)
+    power = shifted - bias
+    rest = f.fma(power, _LOG_2_LOW, f.fma(power, _LOG_2_HIGH, x))
+    # Half the power is a float even where the power is not, and the polynomial is doubled for it.
+    half = f.binary("shl", shifted.convert("bitcast", "i32"), 23).convert("bitcast", "float")
+    rising = [2 * each * (-1) ** k for k, each in enumerate(reversed((*_EXP, 1.0, 1.0)))]
+    return f.fma(_polynomial(rest, rising[::-1]), half, 1.0)
 
 
 def _scalef(mantissa: Register, power: Register) -> Register:
@@ -140,4 +155,11 @@ def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
     return total
 
 
-_VECTOR = {"exp": exp, "log": _log, "tanh": _tanh, "erf": _erf, "coarse_erf": _coarse_erf}
+POLYNOMIALS = {
+    "exp": exp,
+    "log": _log,
+    "tanh": _tanh,
+    "erf": _erf,
+    "coarse_erf": _coarse_erf,
+    "one_plus_decay": _one_plus_decay,
+}

@@ -31,7 +31,7 @@ from samewise.operators.values import Value
 
 
 def logistic(x: Term) -> Term:
-    return 1 / (1 + exp(-x))
+    return 1 / call("one_plus_decay", x)
 
 
 def log_logistic(x: Term) -> Term:
@@ -66,7 +66,7 @@ def sigmoid(op: Call, x: Value) -> Value:
 
 @lowers("silu")
 def silu(op: Call, x: Value) -> Value:
-    return floating(op, lambda p: p / (1 + exp(-p)), x)
+    return floating(op, lambda p: p / call("one_plus_decay", p), x)
 
 
 @lowers("hardsigmoid")
@@ -84,8 +84,8 @@ def gelu(op: Call, x: Value, *, approximate: str = "none") -> Value:
     if approximate == "none":
         return floating(op, lambda p: p * fma(call("coarse_erf", p * math.sqrt(0.5)), 0.5, 0.5), x)
     # (1 + tanh(y)) / 2 is the logistic function of 2y, which costs one exponential.
-    scale = -2 * math.sqrt(2 / math.pi)
-    return floating(op, lambda p: p / (1 + exp(p * fma(p * p, 0.044715 * scale, scale))), x)
+    scale = 2 * math.sqrt(2 / math.pi)
+    return floating(op, lambda p: p / call("one_plus_decay", p * fma(p * p, 0.044715 * scale, scale)), x)
 
 
 @lowers("mish")
@@ -182,7 +182,9 @@ def glu(op: Call, x: Value, dim: int = -1) -> Value:
     axis = x.axis(dim)
     op.require(equal(x.shape[axis] % 2, 0), f"cannot halve dimension {axis} of size {{}}", x.shape[axis])
     half = x.shape[axis] // 2
-    return floating(op, lambda p, gate: p / (1 + exp(-gate)), x.sliced(axis, 0, half), x.sliced(axis, half, half))
+    return floating(
+        op, lambda p, gate: p / call("one_plus_decay", gate), x.sliced(axis, 0, half), x.sliced(axis, half, half)
+    )
 
 
 @lowers("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")

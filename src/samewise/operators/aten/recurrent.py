@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from samewise.errors import Unsupported
 from samewise.ir.elements import reduce, when
 from samewise.ir.expr import Shape, Term
-from samewise.ir.scalars import all_of, call, cast, equal, exp, maximum, select
+from samewise.ir.scalars import all_of, call, cast, equal, maximum, select
+from samewise.operators.aten.activations import logistic
 from samewise.operators.aten.products import matrix_product
 from samewise.operators.call import Call
 from samewise.operators.registry import lowers
@@ -40,18 +41,14 @@ def _pick(options: Sequence[Term], which: Term) -> Term:
     return chosen
 
 
-def _sigmoid(x: Term) -> Term:
-    return 1 / (1 + exp(-x))
-
-
 def _lstm(phase: Term, given: Term, recurrent: Term, before: Term, cell: Term) -> Term:
-    gate = _sigmoid(given + recurrent)
+    gate = logistic(given + recurrent)
     squashed = call("tanh", select(equal(phase, 1), given + recurrent, before))
     return _pick([gate, before * squashed, gate * cell + before, gate * squashed], phase)
 
 
 def _gru(phase: Term, given: Term, recurrent: Term, before: Term, hidden: Term) -> Term:
-    gate = _sigmoid(given + recurrent)
+    gate = logistic(given + recurrent)
     return _pick([gate, call("tanh", given + before * recurrent), (hidden - before) * gate + before], phase)
 
 
