@@ -26,10 +26,11 @@ def build(name: str, is_small: bool) -> Subject:
     channels, height, width = model.pretrained_cfg["input_size"]
     if is_small and _accepts(model, (1, channels, _SMALL_SIDE, _SMALL_SIDE)):
         height = width = _SMALL_SIDE
-    enliven(model, torch.randn(4 if height <= 128 else 2, channels, height, width))
     # A model of fixed size rejects the last, and so must we.
     sizes = [(1, height, width), (2, height, width), (1, height + 33, width + 32)]
     example, *others = (Call((torch.randn(batch, channels, *size),)) for batch, *size in sizes)
+    # Statistics from a few other samples can make a deep model's activations explode on these.
+    enliven(model, torch.cat([*example.args, *others[0].args]))
     return Subject(model, example, others)
 
 

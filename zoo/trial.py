@@ -27,6 +27,8 @@ _SHARE_OF_LARGEST = 1e-4
 # A model that is further from eager is never called the same. The model in float64 tells it from a wrong one:
 # eager's own rounding must be of the same order as ours.
 _TIMES_EAGERS_ERROR = 4
+# Where eager is this far from float64, a fault could hide in the rounding.
+_CHAOS = 1e-2
 # The threads of the contestant before spin for a while.
 _TURNS, _SETTLING_SECONDS = 3, 0.03
 
@@ -111,7 +113,8 @@ def _compare(subject: Subject, reference: Any, fast: Any, call: Call, result: Re
             note = f"from float64, result {k} is {our:.1e} and eager's {their:.1e}"
             if our > _TIMES_EAGERS_ERROR * their:
                 return note
-            result.verdict, result.note = "rounding", note
+            if result.verdict != "broken":
+                result.verdict, result.note = "rounding" if their < _CHAOS else "broken", note
     return None
 
 
