@@ -215,3 +215,11 @@ def test_transposition(target, data):
         return torch.randn(shape), torch.randn(shape[-1])
 
     check(data, target, model, draw)
+
+
+@fewer_examples
+@given(data=st.data())
+def test_recurrent_layer(target, data):
+    layer = data.draw(st.sampled_from([nn.LSTM, nn.GRU, nn.RNN]))
+    model = layer(5, data.draw(WIDTHS), bidirectional=data.draw(st.booleans()))
+    check(data, target, model, lambda: (torch.randn(data.draw(st.integers(1, 4)), data.draw(st.integers(1, 20)), 5),))

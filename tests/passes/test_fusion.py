@@ -102,5 +102,5 @@ def test_a_tensor_that_is_sampled_often_is_first_turned_to_have_its_channels_in_
 
 def test_a_recurrence_gathers_no_weights():
     (segment,) = program_of(nn.LSTM(8, 32), torch.randn(5, 2, 8)).segments
-    (steps,) = (kernel for kernel in segment.kernels if kernel.kind == "update")
+    (steps,) = (kernel for kernel in segment.kernels if kernel.kind == "recurrence")
     assert "gather" not in steps.text

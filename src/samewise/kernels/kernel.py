@@ -53,6 +53,7 @@ class Frame:
         self.function = Function("KERNEL", ["ptr", "ptr", "i64", "i64", "ptr"])
         self._arguments, self._bases, self.first, self.last, self._scratch = self.function.parameters
         self._parameters: list[Tensor | Term] = []
+        self._helpers: list[Function] = []
         self._words = 0
         self._scratch_size: Term = 0
         self._loaded: dict[Tensor | Expr, Register] = {}
@@ -87,6 +88,13 @@ class Frame:
         self._scratch_size += (size + 63) // 64 * 64
         with self.function.at_entry():
             return self._scratch.at(offset, "i8")
+
+    def call_helper(self, arguments: Sequence[Register]) -> Function:
+        """Calls a new function, and gives it to be written."""
+        helper = Function(f"helper{len(self._helpers)}", [each.kind for each in arguments], linkage="internal")
+        self._helpers.append(helper)
+        self.function.invoke(f"@{helper.name}", arguments)
+        return helper
 
     def flat(self, tensor: Tensor) -> Tensor:
         """The same memory with one axis."""
@@ -130,7 +138,7 @@ class Frame:
             digits[-1].set(place[-1] + carry)
 
     def finish(self, kind: str, node: Node, tasks: Term, cycles: Term, flops: Term = 0) -> Kernel:
-        text = module(self.function)
+        text = module(self.function, *self._helpers)
         name = f"{kind}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
         text = text.replace("@KERNEL", f"@{name}")
         return Kernel(name, text, tuple(self._parameters), tasks, cycles, self._scratch_size, flops, kind, node)

@@ -14,6 +14,7 @@ from samewise.ir.layout import merge_axes, order_of
 from samewise.ir.rewriting import loads, reductions, substitute, walk
 from samewise.kernels.emitter import Emitter, Lanes
 from samewise.kernels.kernel import Context, Frame, Kernel
+from samewise.kernels.recurrence import recurrence_kernel
 from samewise.kernels.transposing import transposing_kernel
 from samewise.kernels.vectorising import likely
 
@@ -40,6 +41,8 @@ def update_kernels(node: Update, context: Context) -> list[Kernel]:
         if (v := node.indices[k]) in variables and all(p[k] is v for p in places)
     ]
     apart = list(dict.fromkeys(apart))
+    if steps := recurrence_kernel(node, apart, context):
+        return [*_fill(node, output, node.initial, context), steps]
     frame = Frame(context)
     terms = [
         frame.address(output, node.indices),

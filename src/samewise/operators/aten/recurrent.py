@@ -19,6 +19,9 @@ from samewise.operators.call import Call
 from samewise.operators.registry import lowers
 from samewise.operators.values import Value
 
+# The kernel that takes several rows at once reads whole vectors of weights.
+_WIDEST_VECTOR = 16
+
 
 @dataclass(frozen=True)
 class _Cell:
@@ -148,7 +151,8 @@ def _layer(
     product = matrix_product(op, x, joined)
     bias = op.compute((columns,), lambda n: column("input_bias", n), dtype)
     given = op.compute(product.shape, lambda b, t, n: product[b, t, n] + bias[n], dtype)
-    matrices = op.compute((directions, phases, units, units), recurrent_weight, dtype)
+    padded = (directions, phases, units, -(-units // _WIDEST_VECTOR) * _WIDEST_VECTOR)
+    matrices = op.compute(padded, lambda *i: when(i[-1] < units, recurrent_weight(*i), zero), dtype)
     biases = op.compute((directions, phases, units), lambda *i: parameter("hidden_bias", *i), dtype)
 
     def time_of(direction: Term, step: Term) -> Term:
