@@ -23,10 +23,11 @@ class EveryKernel(nn.Module):
         super().__init__()
         convolutions = nn.Conv2d(3, 20, 3), nn.Conv2d(20, 20, 3, padding=1), nn.Conv2d(20, 20, 5, 2, 2, groups=20)
         self.convolutions = nn.Sequential(*convolutions, nn.GELU(), nn.Conv2d(20, 20, 3, padding=1, groups=5))
+        self.recurrent = nn.GRU(20, 20, batch_first=True)
 
     def forward(self, x):
         tokens = self.convolutions(x).flatten(2).transpose(1, 2)
-        mixed = F.scaled_dot_product_attention(tokens, tokens, tokens)
+        mixed = self.recurrent(F.scaled_dot_product_attention(tokens, tokens, tokens))[0]
         return F.layer_norm(mixed, (20,)).sort().values.cumsum(1) + x.half().bfloat16().max()
 
 
@@ -44,10 +45,13 @@ def test_code_is_generated_for_each_target(name, multiply_add):
         "depthwise",
         "winograd",
         "attention",
+        "recurrence",
+        # With four lanes, a gather costs no more than turning a square.
+        *(["transpose"] if target.lanes > 4 else []),
     }
     for kind, text in {(each.kind, each.text) for each in kernels}:
         assembly = llvm.assembly(text, target)
-        assert kind in ("loops", "update", "sort") or multiply_add in assembly
+        assert kind in ("loops", "update", "sort", "transpose") or multiply_add in assembly
         assert name == "avx512" or "%zmm" not in assembly
     assert llvm.object_code(driver_text(target), target)
 
