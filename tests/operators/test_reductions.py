@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from conformance.comparison import unequal
 from sameness import assert_same_as_eager
 
 SHAPES = [(3, 5), (1, 1), (2, 67), (0, 4), (4, 0)]
@@ -18,6 +19,13 @@ SPECIAL = torch.tensor([[1.0, math.nan, 3, math.nan], [-math.inf] * 4, [2, math.
 def test_along_an_axis_of_any_length(name):
     calls = [(torch.randn(shape),) for shape in SHAPES]
     assert_same_as_eager(lambda x: getattr(torch, name)(x, 1), *calls, (SPECIAL,), variants=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_product_in_a_half_type_rounds_at_each_step(dtype):
+    overflowing = torch.tensor([[300.0, 300.0, 0.001], [0.5, 3.0, 7.0]])
+    calls = [(x.to(dtype),) for x in (torch.rand(3, 7) + 0.5, torch.rand(2, 9) + 0.5, overflowing, torch.ones(2, 0))]
+    assert_same_as_eager(lambda x: (x.prod(0), x.prod(1, keepdim=True), x.prod()), *calls, variants=1, mismatch=unequal)
 
 
 def test_maximum_of_nothing_raises():

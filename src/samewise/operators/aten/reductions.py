@@ -107,8 +107,17 @@ def sum_(op: Call, x: Value, dims: Dims = None, keepdim: bool = False, *, dtype:
 
 @lowers("prod")
 def prod(op: Call, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Value:
-    lanes = Reduction(x.shape, dim, keepdim)
-    return lanes.compute(op, lambda at: lanes.of("prod", at, elements_as(x, op.dtype)))
+    lanes, read = Reduction(x.shape, dim, keepdim), elements_as(x, op.dtype)
+    if op.dtype.computed_as is op.dtype:
+        return lanes.compute(op, lambda at: lanes.of("prod", at, read))
+
+    # Eager keeps a product in its half type, unlike a sum: each step rounds, and may overflow.
+    def kept(i: Shape) -> Shape:
+        return tuple(index for k, index in enumerate(i) if k not in lanes.axes)
+
+    ones = op.compute(kept(x.shape), lambda *_: 1)
+    running = op.update(ones, x.shape, lambda current, *i: (kept(i), current.read(kept(i)) * read(i), True))
+    return lanes.compute(op, lambda at: running[kept(at)])
 
 
 @lowers("mean")
