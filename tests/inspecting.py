@@ -4,6 +4,12 @@ import torch
 
 import samewise
 from samewise.ir.evaluation import Evaluator
+from samewise.ir.graph import Definition
+from samewise.kernels.generate import kernels_for
+from samewise.kernels.kernel import Context
+from samewise.passes.constants import constant_tensors
+from samewise.passes.pipeline import optimise
+from samewise.target.cpu import TARGETS
 
 
 def program_of(model, *example, **options):
@@ -12,9 +18,16 @@ def program_of(model, *example, **options):
     return variant.program
 
 
+def kernels_of(model, *example, target):
+    """What would run in each call on that target, in order, whatever this machine is."""
+    graph = optimise(program_of(model, *example).graph, TARGETS[target], lambda *_: None)
+    context, constants = Context(TARGETS[target], graph.orders, Evaluator(graph.example)), constant_tensors(graph)
+    nodes = [node for node in graph.nodes if isinstance(node, Definition) and node.outputs[0] not in constants]
+    return [kernel for node in nodes for kernel in kernels_for(node, context)]
+
+
 def kinds_of_kernels(model, *example):
-    """What runs in each call, in order."""
-    return [kernel.kind for segment in program_of(model, *example).segments for kernel in segment.kernels]
+    return [kernel.kind for kernel in kernels_of(model, *example, target="avx512")]
 
 
 def plan_of(program, *inputs, threads=1):

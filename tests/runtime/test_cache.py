@@ -1,5 +1,6 @@
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -38,12 +39,14 @@ def _key(number):
 def test_processes_share_the_cache_and_mend_damaged_entries(folder):
     (result,) = {result for _, result in _serve(processes=3)}
     assert _serve() == [(0, result)]
-    first, second, third, *_ = sorted(folder.iterdir())
-    first.write_bytes(second.read_bytes())
-    second.write_bytes(second.read_bytes()[:-9])
-    third.write_bytes(b"")
-    assert _serve() == [(3, result)]
+    entries = {path: path.read_bytes() for path in folder.iterdir()}
+    for k, (path, contents) in enumerate(entries.items()):
+        anothers = list(entries.values())[k - 1]
+        path.write_bytes((anothers, contents[:-9], b"")[k % 3])
+    after_damage = _serve()
     assert _serve() == [(0, result)]
+    shutil.rmtree(folder)
+    assert after_damage == _serve() != [(0, result)]
 
 
 def test_a_folder_that_cannot_be_written_is_no_error(folder):
