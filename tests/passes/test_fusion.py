@@ -1,5 +1,6 @@
 """What ends up in one kernel, and what does not."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -7,6 +8,7 @@ from torch import nn
 from inspecting import kinds_of_kernels, program_of
 from sameness import assert_same_as_eager
 from samewise.ir.printer import listing
+from samewise.target.cpu import runnable_targets
 
 
 class Residual(nn.Module):
@@ -98,6 +100,16 @@ def test_a_tensor_that_is_sampled_often_is_first_turned_to_have_its_channels_in_
     ]
     assert kinds_of_kernels(model, *calls[0])[-2:] == ["transpose", "transpose"]
     assert_same_as_eager(model, *calls, variants=1)
+
+
+@pytest.mark.parametrize("colours", [2, 3, 4])
+@pytest.mark.parametrize("target", runnable_targets())
+def test_the_colours_of_an_image_are_interleaved_in_registers(colours, target, monkeypatch):
+    monkeypatch.setenv("SAMEWISE_GUARD_PAGES", "1")
+    model = nn.Conv2d(colours, 8, 3, 2, 1)
+    calls = [(torch.randn(n, colours, h, w),) for n, h, w in ((2, 9, 37), (1, 1, 1), (0, 4, 4), (1, 3, 1100))]
+    assert kinds_of_kernels(model, *calls[0]) == ["transpose", "product"]
+    assert_same_as_eager(model, *calls, variants=1, target=target)
 
 
 def test_a_recurrence_gathers_no_weights():

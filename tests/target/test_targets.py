@@ -6,13 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import samewise
-from inspecting import program_of
+from inspecting import kernels_of
 from sameness import assert_same_as_eager, within_share_of_largest
-from samewise.ir.evaluation import Evaluator
-from samewise.ir.graph import Definition
-from samewise.kernels.generate import kernels_for
-from samewise.kernels.kernel import Context
-from samewise.passes.pipeline import optimise
 from samewise.runtime.pool import driver_text
 from samewise.target import llvm
 from samewise.target.cpu import TARGETS, runnable_targets
@@ -33,10 +28,7 @@ class EveryKernel(nn.Module):
 
 @pytest.mark.parametrize(("name", "multiply_add"), [("avx512", "%zmm"), ("avx2", "%ymm"), ("neon", "fmla")])
 def test_code_is_generated_for_each_target(name, multiply_add):
-    target = TARGETS[name]
-    graph = optimise(program_of(EveryKernel(), torch.randn(1, 3, 9, 9)).graph, target, lambda *_: None)
-    context = Context(target, graph.orders, Evaluator(graph.example))
-    kernels = [each for node in graph.nodes if isinstance(node, Definition) for each in kernels_for(node, context)]
+    target, kernels = TARGETS[name], kernels_of(EveryKernel(), torch.randn(1, 3, 9, 19), target=name)
     assert {each.kind for each in kernels} == {
         "loops",
         "update",
@@ -46,8 +38,7 @@ def test_code_is_generated_for_each_target(name, multiply_add):
         "winograd",
         "attention",
         "recurrence",
-        # With four lanes, a gather costs no more than turning a square.
-        *(["transpose"] if target.lanes > 4 else []),
+        "transpose",
     }
     for kind, text in {(each.kind, each.text) for each in kernels}:
         assembly = llvm.assembly(text, target)

@@ -7,17 +7,21 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 
-from samewise.ir.scalars import maximum
+from samewise.ir.scalars import maximum, select
 from samewise.ir.tiled import Depthwise
 from samewise.kernels.emitter import Lanes
 from samewise.kernels.kernel import Context, Frame, Kernel
-from samewise.kernels.tiles import outgrows_caches
+from samewise.kernels.tiles import THREADS, outgrows_caches
 from samewise.kernels.windows import Ending, Pixels
 from samewise.target.builder import Register, Variable
 
 # Eight sums hide the latency of the additions. Image widths are mostly multiples of 7 or of 8.
 _RUNS = (7, 8)
+_MOST_UNROLLED_TAPS = 9
+# A small image has too few runs for the threads, so a task takes only a share of the channels: whole cache lines.
+_FEW_TASKS, _SHARE = 8, 96
 
 
 def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
@@ -30,6 +34,13 @@ def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
     ending, kept = Ending(frame, node), f.stack(4 * longest * count)
     runs = (columns + longest - 1) // longest
     length = frame.size((columns + runs - 1) // maximum(runs, 1))
+
+    def each_row() -> Iterator[tuple[Register, Register]]:
+        if group == 1 and height * width <= _MOST_UNROLLED_TAPS:
+            yield from ((f.constant(i), f.constant(0)) for i in range(height))
+            return
+        with f.loop(0, height) as i, f.loop(0, group) as member:
+            yield i, member
 
     def add_row(sums: list[Variable], i: Register, member: Register, filters: Register, lanes: Lanes) -> None:
         weights = [f.load(filters.at(j * count), lanes=count) for j in range(width)]
@@ -53,11 +64,13 @@ def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
             f.prefetch(frame.pointer(node.output).at((pixel + length + x) * stride + channel))
 
     is_large = outgrows_caches(frame, node.input)
-    with frame.tasks([images, rows, runs]) as (image, row, run):
-        left = run * length
+    share = select(images * rows * runs < _FEW_TASKS * THREADS, _SHARE, maximum(channels, 1))
+    counts = [(channels + share - 1) // share, images, rows, runs]
+    with frame.tasks(counts) as (part, image, row, run):
+        left, first = run * length, part * frame.size(share)
         valid = f.minimum(length, frame.size(columns) - left)
         pixels.point_at(image, row * down, left * across, row_step)
-        with f.loop(0, frame.size(channels), count) as c:
+        with f.loop(first, f.minimum(first + frame.size(share), frame.size(channels)), count) as c:
             lanes = ending.lanes(channels, c)
             with f.when(is_large):
                 fetch_next_run(((image * frame.size(rows) + row) * frame.size(columns) + left), c)
@@ -65,7 +78,7 @@ def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
             for outputs in _RUNS:
                 with f.when((valid >= longest) if outputs == longest else (valid < longest)):
                     sums = [f.variable(0.0, "float", count) for _ in range(outputs)]
-                    with f.loop(0, height) as i, f.loop(0, group) as member:
+                    for i, member in each_row():
                         add_row(sums, i, member, filters.at((i * group + member) * (width * count)), lanes)
                     for x, total in enumerate(sums):
                         f.store(total.get(), kept.at(x * count))
@@ -73,6 +86,5 @@ def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
                 ending.store(row, left + offset, f.load(kept.at(offset * count), lanes=count))
 
     steps = math.prod(node.extents) * height * width * group
-    return frame.finish(
-        "depthwise", node, images * rows * runs, (steps + 16 * math.prod(node.extents)) // count, 2 * steps
-    )
+    cycles = (steps + 16 * math.prod(node.extents)) // count
+    return frame.finish("depthwise", node, math.prod(counts), cycles, 2 * steps)

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Iterator
 
-from samewise.ir.expr import Expr, variable, variables_of
+from samewise.ir.expr import Expr, lowest, variable, variables_of
 from samewise.ir.layout import as_one_axis, linear_in, stride_along
 from samewise.ir.rewriting import loads
 from samewise.ir.scalars import clamp, equal, maximum, select
@@ -33,6 +33,7 @@ from samewise.target.builder import Register
 _TASKS_PER_THREAD = 6
 # What one core gets from beyond its own caches. For a few rows, this is all the time that there is.
 _WEIGHT_BYTES_PER_CYCLE = 6
+_LONG_DEPTH = 256
 
 
 def product_kernel(node: Product, context: Context) -> Kernel:
@@ -133,7 +134,8 @@ class _Generator:
             tap_end, k_end = f.minimum(tap + tap_step, taps), f.minimum(k + depth_step, depth)
             is_last = tap_end.equals(taps) & k_end.equals(depth)
             following = weights.at(((tap_end - 1) * depth + k_end) * self.width + f.select(is_last, leap, 0))
-            steps = Steps(k, k_end, self.unrolled, Ahead(following, tiles, 4 * self.width * self.unrolled))
+            ahead = Ahead(following, tiles, 4 * self.width * self.unrolled)
+            steps = Steps(k, k_end, self.unrolled, ahead, is_long=lowest(self.depth) >= _LONG_DEPTH)
             with f.loop(0, count, self.height) as row:
                 kept, left = self.sums.at(row * spacing), panel * self.width
 

@@ -15,7 +15,7 @@ from samewise.target.builder import Function, Operand, Register, Variable
 
 # The threads of the call that is being planned.
 THREADS = symbol("threads", low=1, high=1 << 16)
-# A tile this low, as in a matrix times a vector, is bound by memory, and fetches its own panel a little way ahead.
+# A tile this low, as in a matrix times a vector, is bound by memory, and fetches a short panel a little way ahead.
 _LOW_TILE, _NEAR_BYTES = 3, 3072
 
 
@@ -36,12 +36,13 @@ class Ahead:
 
 @dataclass(frozen=True)
 class Steps:
-    """A range whose length is a multiple of `unrolled`."""
+    """A range whose length is a multiple of `unrolled`. If it `is_long`, each such part of it spans pages."""
 
     start: Operand
     end: Operand
     unrolled: int
     ahead: Ahead
+    is_long: bool = False
 
 
 def outgrows_caches(frame: Frame, tensor: Tensor) -> Register:
@@ -81,6 +82,13 @@ class Sums:
     def add_products(self, rows: Sequence[Register], stride: Register, panel: Register, steps: Steps) -> None:
         """`add_product` for each of a range of steps, along `rows` by `stride` and along the panel."""
         f, width = self.f, self.vectors * self.lanes
+        if len(rows) <= _LOW_TILE and steps.is_long:
+            # A core gets more from memory along several streams than along one, however it is told to fetch.
+            part = (f.like(steps.end, "i64") - steps.start) // steps.unrolled
+            with f.loop(steps.start, part + steps.start) as first:
+                for step in (first + part * k for k in range(steps.unrolled)):
+                    self.add_product([row.at(step * stride) for row in rows], panel.at(step * width))
+            return
         with f.loop(steps.start, steps.end, steps.unrolled) as step:
             steps.ahead.fetch()
             scalars, vectors = [row.at(step * stride) for row in rows], panel.at(step * width)

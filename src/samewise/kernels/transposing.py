@@ -1,7 +1,8 @@
 """The loop nest for a formula that is read along one axis and stored along another.
 
-A task is a square: its lines are computed along the first axis, turned in registers, and stored along the second. So no
-element is gathered or scattered, and each cache line is met once.
+Lines are computed along the first axis, turned in registers, and stored along the second. So no element is gathered or
+scattered, and each cache line is met once. A task is a square, or a strip if the second axis is as short as an image's
+colours.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, variables_of
 from samewise.ir.graph import Node
 from samewise.ir.layout import stride_along
-from samewise.ir.rewriting import reductions
+from samewise.ir.rewriting import loads, reductions, substitute
 from samewise.kernels.emitter import Emitter, Lanes
 from samewise.kernels.instructions import stored_kind
 from samewise.kernels.kernel import Frame, Kernel
@@ -22,6 +23,8 @@ from samewise.target.builder import Register
 
 # The cost of turning a vector, in the units of `LaneChooser`.
 _TURNING = 8
+# The formula is repeated for each line of a strip. Its length hides the set-up of a task.
+_WIDEST_STRIP, _STRIP_LENGTH = 4, 512
 
 
 def transposing_kernel(
@@ -31,6 +34,8 @@ def transposing_kernel(
     emit, f, side = Emitter(frame), frame.function, frame.target.lanes
     if output.dtype.bits != 32 or len(variables) < 2 or stride_along(address, variables[-1]) != 1 or reductions(value):
         return None
+    if _suits_strips(variables, address, value, frame):
+        return _strips(frame, node, output, variables, address, value)
     written, (cost, read) = variables[-1], emit.chooser.best(variables, [value], 0)
     if read is None or read is written or written not in variables_of(value):
         return None
@@ -62,6 +67,38 @@ def transposing_kernel(
             emit.store(output, address, f.load(square.at(i * side, kind), kind, side))
     cycles = math.prod(each.extent for each in variables) * max(round(64 * cost / elements), 32) // 64
     return frame.finish("transpose", node, math.prod(counts), cycles)
+
+
+def _suits_strips(variables: Sequence[Expr], address: Term, value: Term, frame: Frame) -> bool:
+    read, written = variables[-2:]
+    if not isinstance(written.extent, int) or not 2 <= written.extent <= _WIDEST_STRIP:
+        return False
+    is_planar = all(stride_along(each.args[1], read) in (0, 1) for each in loads(value))
+    is_long = likely(read.extent, frame.context.hint) >= frame.target.lanes
+    return is_planar and is_long and stride_along(address, read) == written.extent
+
+
+def _strips(frame: Frame, node: Node, output: Tensor, variables: Sequence[Expr], address: Term, value: Term) -> Kernel:
+    emit, f, kind, (*outer, read, written) = Emitter(frame), frame.function, stored_kind(output.dtype), variables
+    lines = [substitute(value, {written: j}) for j in range(likely(written.extent, frame.context.hint))]
+    corner = substitute(address, {read: 0, written: 0})
+    counts = [*(each.extent for each in outer), (read.extent + _STRIP_LENGTH - 1) // _STRIP_LENGTH]
+
+    def store_interleaved() -> None:
+        assert emit.lanes is not None
+        count, active = emit.lanes.count, emit.lanes.active
+        parts = [f.like(emit(line), kind, count) for line in (*lines, lines[0], lines[0])]
+        low, high = (f.shuffle(parts[k], parts[k + 1], range(2 * count)) for k in (0, 2))
+        order = [(lane, j) for lane in range(count) for j in range(len(lines))]
+        mask = active and f.shuffle(active, active, [lane for lane, _ in order])
+        place = frame.pointer(output).at(emit.index(corner) + emit.lanes.first * len(lines), kind)
+        f.store(f.shuffle(low, high, [j * count + lane for lane, j in order]), place, mask)
+
+    with frame.tasks(counts) as (*place, strip), emit.scope(dict(zip(outer, place, strict=True))):
+        emit.hoist([*lines, corner])
+        end = f.minimum((strip + 1) * _STRIP_LENGTH, frame.size(read.extent))
+        emit.sweep(read, strip * _STRIP_LENGTH, end, frame.target.lanes, store_interleaved)
+    return frame.finish("transpose", node, math.prod(counts), math.prod(each.extent for each in variables) // 2)
 
 
 def _transposed(lines: list[Register]) -> list[Register]:

@@ -80,7 +80,7 @@ def _product(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> Non
     depth = variable(inputs * joined)
     if joined > 1:
         reach = zip(node.output.shape[2:], node.stride, kernel, node.dilation, strict=True)
-        shape = (*node.input.shape[:2], *(abs(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in reach))
+        shape = (node.input.shape[0], inputs, *(abs(n - 1) * s + (k - 1) * d + 1 for n, s, k, d in reach))
 
         def padded(n: Term, c: Term, *at: Term) -> Term:
             shifted = [index - p for index, p in zip(at, node.padding, strict=True)]
