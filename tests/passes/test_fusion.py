@@ -116,3 +116,11 @@ def test_a_recurrence_gathers_no_weights():
     (segment,) = program_of(nn.LSTM(8, 32), torch.randn(5, 2, 8)).segments
     (steps,) = (kernel for kernel in segment.kernels if kernel.kind == "recurrence")
     assert "gather" not in steps.text
+
+
+def test_an_inferred_size_that_never_changes_becomes_a_number():
+    def windows(x):
+        return x.reshape(-1, x.shape[0] // 8) + 1
+
+    assert program_of(windows, torch.randn(32)).graph.results[0].shape[0] == 8
+    assert_same_as_eager(windows, *((torch.randn(n),) for n in (32, 80, 18, 19, 9, 4, 0)), variants=1)

@@ -6,7 +6,10 @@ import math
 from typing import Any
 
 from samewise.errors import Unsupported
-from samewise.ir.expr import Shape, Term, lowest
+from samewise.ir.dtypes import INDEX
+from samewise.ir.evaluation import Evaluator
+from samewise.ir.expr import Expr, Shape, Term, lowest
+from samewise.ir.rewriting import symbols, walk
 from samewise.ir.scalars import all_of, any_of, clamp, equal, maximum, minimum, not_, select, unequal
 from samewise.ir.trace import Named
 from samewise.operators.aliasing import settle, settle_strides, view_or_copy
@@ -43,7 +46,21 @@ def resolved_shape(op: Call, sizes: Shape, numel: Term) -> Shape:
     op.require(
         all_of(*(size > 0 for size in given), equal(numel % known if known != 0 else 0, 0)), invalid, sizes, numel
     )
-    return as_shape(replaced(sizes, inferred[0], numel // known))
+    return as_shape(replaced(sizes, inferred[0], _steady(op, numel // known)))
+
+
+def _steady(op: Call, size: Term) -> Term:
+    """`size` as a number, if it seems to be one that the algebra cannot see, like `h * 8 // (h // 8)`.
+
+    A model that cuts an image into windows makes many such, and each index into them would take a division.
+    """
+    if not any(node.op == "floordiv" and isinstance(node.args[1], Expr) for node in walk([size])):
+        return size
+    example = {each: op.hint(each) for each in symbols(size)}
+    others = (Evaluator({**example, each: value * times}) for each, value in example.items() for times in (2, 3))
+    value = op.hint(size)
+    is_steady = all(each.dtype is INDEX for each in example) and all(other(size) == value for other in others)
+    return value if is_steady and value > 0 and op.assume(equal(size, value)) else size
 
 
 def is_viewable(x: Value, shape: Shape) -> Term:
