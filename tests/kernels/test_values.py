@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import samewise
 from inspecting import kinds_of_kernels
 from sameness import assert_same_as_eager, within_share_of_largest
 
@@ -34,6 +35,12 @@ def test_deep_product_is_summed_in_pieces():
     assert_same_as_eager(nn.Linear(5000, 70), *calls, mismatch=within_share_of_largest(1e-5))
 
 
+def test_deep_product_of_one_sign_keeps_its_precision():
+    layer, x = nn.Linear(40_000, 32, bias=False), torch.full((9, 40_000), 0.1)
+    nn.init.constant_(layer.weight, 1.0)
+    torch.testing.assert_close(samewise.compile(layer, (x,))(x), torch.full((9, 32), 4000.0), rtol=5e-6, atol=0)
+
+
 def test_long_sum_keeps_its_precision():
     assert_same_as_eager(
         lambda x: (x.sum(), x.view(-1, 20).mean(0)), (torch.rand(40),), (torch.full((20_000_000,), 0.1),)
@@ -46,6 +53,17 @@ def test_attention_survives_masked_blocks_and_large_scores():
         return (*(torch.randn(3, 1, 2, length, 8) * torch.tensor([9.0, 3.0, 1.0]).view(3, 1, 1, 1, 1)), keep)
 
     assert_same_as_eager(F.scaled_dot_product_attention, call(5), call(333), mismatch=within_share_of_largest(1e-4))
+
+
+@pytest.mark.parametrize("depth", [64, 61])
+def test_attention_over_more_keys_than_the_cache_holds(depth, monkeypatch):
+    monkeypatch.setenv("SAMEWISE_GUARD_PAGES", "1")
+
+    def call(queries, keys):
+        return tuple(torch.randn(1, length, 3, depth).transpose(1, 2) for length in (queries, keys, keys))
+
+    calls = call(5, 5), call(531, 1203), call(2, 1203)
+    assert_same_as_eager(F.scaled_dot_product_attention, *calls, variants=1, threads=2)
 
 
 def test_attention_passes_on_a_nan():

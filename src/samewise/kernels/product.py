@@ -34,6 +34,8 @@ _TASKS_PER_THREAD = 6
 # What one core gets from beyond its own caches. For a few rows, this is all the time that there is.
 _WEIGHT_BYTES_PER_CYCLE = 6
 _LONG_DEPTH = 256
+# A longer sum is made in pieces that start from zero, which keeps its rounding near that of eager's BLAS.
+_LONGEST_SUM = 384
 
 
 def product_kernel(node: Product, context: Context) -> Kernel:
@@ -63,7 +65,7 @@ class _Generator:
     def _choose_blocks(self) -> None:
         cache, height = self.frame.target.cache, self.height
         # A piece of the panel stays in the second-level cache while the next is fetched beside it.
-        most = cache // 5 // (4 * self.width)
+        most = min(cache // 5 // (4 * self.width), _LONGEST_SUM)
         self.unrolled = unrolling(self.node.tile, self.depth)
         self.depth_step = even_part(self.depth // self.unrolled, most // self.unrolled) * self.unrolled
         self.tap_step = even_part(self.taps, maximum(most // maximum(self.depth, 1), 1))
@@ -141,12 +143,12 @@ class _Generator:
 
                 def tile(columns: int | None, height: int) -> None:
                     sums = Sums(f, height, self.node.tile.vectors, self.lanes, columns)
-                    with f.when((tap | k) > 0):
-                        sums.load(kept, self.width)
                     with f.loop(tap, tap_end) as t:
                         entries = self.table.at(t * self.table_stride + row, "ptr")
                         starts = [f.load(entries.at(i, "ptr"), "ptr") for i in range(height)]
                         sums.add_products(starts, frame.size(self.stride), weights.at(t * depth * self.width), steps)
+                    with f.when((tap | k) > 0):
+                        sums.add(kept, self.width)
                     sums.store(kept, self.width)
 
                 with f.when(is_last & self.is_large):

@@ -104,9 +104,9 @@ class Sums:
             for j, cell in enumerate(row):
                 yield cell, start.at(j * self.lanes)
 
-    def load(self, pointer: Register, stride: Operand) -> None:
+    def add(self, pointer: Register, stride: Operand) -> None:
         for cell, place in self.places(pointer, stride):
-            cell.set(self.f.load(place, lanes=cell.lanes))
+            cell.set(cell.get() + self.f.load(place, lanes=cell.lanes))
 
     def store(self, pointer: Register, stride: Operand) -> None:
         for cell, place in self.places(pointer, stride):

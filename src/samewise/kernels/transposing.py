@@ -60,9 +60,7 @@ def transposing_kernel(
             emit.hoist([value])
             with f.loop(0, width) as j, emit.scope({written: left + j}):
                 f.store(f.like(emit(value), kind, side), square.at(j * side, kind))
-        lines = _transposed([f.load(square.at(j * side, kind), kind, side) for j in range(side)])
-        for k, line in enumerate(lines):
-            f.store(line, square.at(k * side, kind))
+        turn_square(square, side, square, side, side, kind)
         with emit.scope(lanes=lanes(written, left, width)), f.loop(0, height) as i, emit.scope({read: top + i}):
             emit.store(output, address, f.load(square.at(i * side, kind), kind, side))
     cycles = math.prod(each.extent for each in variables) * max(round(64 * cost / elements), 32) // 64
@@ -101,11 +99,13 @@ def _strips(frame: Frame, node: Node, output: Tensor, variables: Sequence[Expr],
     return frame.finish("transpose", node, math.prod(counts), math.prod(each.extent for each in variables) // 2)
 
 
-def _transposed(lines: list[Register]) -> list[Register]:
-    """Each round swaps one bit of an element's line with that bit of its lane."""
-    f, side = lines[0].function, len(lines)
+def turn_square(source: Register, stride: int, target: Register, target_stride: int, side: int, kind: str) -> None:
+    """Stores the transpose of a square. Each round swaps one bit of an element's line with that bit of its lane."""
+    f = source.function
+    lines = [f.load(source.at(j * stride, kind), kind, side) for j in range(side)]
     for bit in (1 << k for k in range(side.bit_length() - 1)):
         lower = [side + lane - bit if lane & bit else lane for lane in range(side)]
         upper = [side + lane if lane & bit else lane + bit for lane in range(side)]
         lines = [f.shuffle(lines[i & ~bit], lines[i | bit], upper if i & bit else lower) for i in range(side)]
-    return lines
+    for k, line in enumerate(lines):
+        f.store(line, target.at(k * target_stride, kind))

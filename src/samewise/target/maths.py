@@ -81,6 +81,16 @@ def exp(x: Register, has_scalef: bool) -> Register:
     return mantissa
 
 
+def softmax_weight(x: Register) -> Register:
+    """`exp` of at most 0, but 0 where it is too small to count beside 1. Denormal products are very slow."""
+    f, bias, clamped = x.function, _ROUNDER + 127, at_least(x, -80.0)
+    shifted = f.fma(clamped, 1 / math.log(2), bias)
+    power = shifted - bias
+    rest = f.fma(power, -_LOG_2_LOW, f.fma(power, -_LOG_2_HIGH, clamped))
+    scale = f.binary("shl", shifted.convert("bitcast", "i32"), 23).convert("bitcast", "float")
+    return _polynomial(rest, (*_EXP, 1.0, 1.0)) * f.select(x < -80.0, 0.0, scale)
+
+
 def _one_plus_decay(x: Register, _: bool) -> Register:
     """`1 + exp(-x)`. Beside the 1, no result is small enough to need care, so one power of two does."""
     f, bias = x.function, _ROUNDER + 126
