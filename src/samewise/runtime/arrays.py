@@ -96,7 +96,8 @@ class TorchArrays:
         return array.stride()  # type: ignore[no-any-return]
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        return self.torch.empty(shape, dtype=self.dtypes[dtype], device=self._cpu)
+        # PyTorch parses separate sizes faster than a tuple.
+        return self.torch.empty(*shape or [()], dtype=self.dtypes[dtype], device=self._cpu)
 
     def view(self, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
         # No element is reached through the stride of a short axis, so it need not make sense.

@@ -49,6 +49,9 @@ def is_leaf(value: Any) -> bool:
 
 
 def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
+    torch = sys.modules.get("torch")
+    if torch is not None and len(args) == 1 and type(args[0]) is torch.Tensor and not kwargs:
+        return Invocation(args, (_POSITIONAL[1], (_kind_of_tensor(args[0]),)), torch_arrays(), (), (args, kwargs))
     leaves: Sequence[Any]
     if kwargs or len(args) >= len(_POSITIONAL) or not all(map(is_leaf, args)):
         leaves, structure = flatten((args, dict(sorted(kwargs.items()))), is_leaf)
