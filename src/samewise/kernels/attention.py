@@ -97,10 +97,6 @@ class _Generator:
     def _row_lanes(self, j: Register, count: int) -> Lanes:
         return Lanes(self.row, self.first + j, count, self.f.first_lanes(self.count - j, count))
 
-    def _lanes_along(self, axis: Term, extent: Term, first: Register) -> Lanes:
-        active = None if extent % self.lanes == 0 else self.f.first_lanes(self.frame.size(extent) - first, self.lanes)
-        return Lanes(axis if isinstance(axis, Expr) else variable(2), first, self.lanes, active)
-
     def _begin(self) -> None:
         frame, f, emit, node, lanes = self.frame, self.f, self.emit, self.node, self.lanes
         query, depth = frame.flattened(node.query), frame.size(node.depth.extent)
@@ -109,10 +105,7 @@ class _Generator:
             f.store(f.constant(0.0, "float", lanes), self.weight.at(j))
             if emit.chooser.best([self.row, node.depth], [query], 0)[1] is node.depth:
                 # The last square runs over into the totals, which are cleared below.
-                with (
-                    f.loop(0, depth, lanes) as d,
-                    emit.scope(lanes=self._lanes_along(node.depth, node.depth.extent, d)),
-                ):
+                with f.loop(0, depth, lanes) as d, emit.scope(lanes=emit.vector_at(node.depth, d)):
                     with f.loop(0, lanes) as i, emit.scope({self.row: self.first + f.minimum(j + i, self.count - 1)}):
                         f.store(f.like(emit(query), "float", lanes), self.square.at(i * lanes))
                     turn_square(self.square, lanes, self.queries.at(d * self.width + j), self.width, lanes, "float")
@@ -134,7 +127,7 @@ class _Generator:
         copy, extent = frame.scratch((_KEYS * along.extent + self.lanes) * 4), frame.size(along.extent)
         is_copied = frame.size(self.block) > 1
         with f.when(is_copied), f.loop(0, keys) as k, f.loop(0, extent, self.lanes) as j:
-            mask = self._lanes_along(along, along.extent, j).active
+            mask = self.emit.vector_at(along, j).active
             f.store(f.load(matrix.at(k * frame.size(outer) + j), lanes=self.lanes, mask=mask), copy.at(k * extent + j))
         return f.select(is_copied, copy, matrix), f.select(is_copied, extent, frame.size(outer)), f.constant(1)
 
@@ -194,7 +187,7 @@ class _Generator:
             with f.loop(0, frame.size(self.channels), lanes) as c:
                 turn_square(self.totals.at(c * self.width + j), self.width, self.square, lanes, lanes, "float")
                 with (
-                    emit.scope(lanes=self._lanes_along(self.channel, self.channels, c)),
+                    emit.scope(lanes=emit.vector_at(self.channel, c)),
                     f.loop(0, f.minimum(self.count - j, lanes)) as i,
                     emit.scope({self.row: self.first + j + i}),
                 ):

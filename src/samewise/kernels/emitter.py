@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from samewise.ir import sizes
 from samewise.ir.dtypes import BOOL, FLOAT32, INDEX
 from samewise.ir.elements import Tensor, identity, reduce_over
-from samewise.ir.expr import Expr, Term, dtype_of, highest, lowest, variables_of, varies
+from samewise.ir.expr import Expr, Term, dtype_of, highest, lowest, variable, variables_of, varies
 from samewise.ir.layout import linear_in, merge_axes
 from samewise.ir.rewriting import walk
 from samewise.ir.scalars import all_of, parts_of
@@ -127,6 +127,15 @@ class Emitter:
 
     def index(self, term: Term) -> Register:
         return self(term) if isinstance(term, Expr) else self.frame.size(term)
+
+    def vector_at(self, along: Term, first: Register, extent: Term | None = None) -> Lanes:
+        """One vector from `first`, a multiple of its lanes, masked at `extent`, which defaults to that of `along`."""
+        count = self.frame.target.lanes
+        if extent is None:
+            extent = along.extent if isinstance(along, Expr) else 1
+        active = None if extent % count == 0 else self.f.first_lanes(self.frame.size(extent) - first, count)
+        # An axis of one element has no variable of its own.
+        return Lanes(along if isinstance(along, Expr) else variable(2), first, count, active)
 
     def sweep(
         self, along: Expr, start: Operand, end: Operand, count: int, body: Callable[[], None], whole: bool = False

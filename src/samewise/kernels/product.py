@@ -184,11 +184,9 @@ class _Generator:
     def _finish(self, sums: Register, first: Register, count: Register, left: Register) -> None:
         f, emit, column = self.f, self.emit, self.node.column
         width = f.minimum(self.frame.size(column.extent) - left, self.width)
-        with f.loop(0, width, self.lanes) as j:
-            active = None if column.extent % self.lanes == 0 else f.first_lanes(width - j, self.lanes)
-            with emit.scope(lanes=Lanes(column, left + j, self.lanes, active)):
-                emit.hoist([self.epilogue])
-                with f.loop(0, count) as i:
-                    total = f.load(sums.at(i * self.width + j), lanes=self.lanes)
-                    with emit.scope({self.row: first + i, SUM: total}):
-                        emit.store(self.node.output, self.address, emit(self.epilogue))
+        with f.loop(0, width, self.lanes) as j, emit.scope(lanes=emit.vector_at(column, left + j)):
+            emit.hoist([self.epilogue])
+            with f.loop(0, count) as i:
+                total = f.load(sums.at(i * self.width + j), lanes=self.lanes)
+                with emit.scope({self.row: first + i, SUM: total}):
+                    emit.store(self.node.output, self.address, emit(self.epilogue))

@@ -16,7 +16,7 @@ from samewise.ir.layout import linear_in, stride_along
 from samewise.ir.rewriting import loads, rebuild, reductions, transform
 from samewise.ir.scalars import clamp
 from samewise.ir.tiled import SUM
-from samewise.kernels.emitter import Emitter, Lanes
+from samewise.kernels.emitter import Emitter
 from samewise.kernels.kernel import Context, Frame, Kernel
 from samewise.kernels.tiles import THREADS, Sums, by_height, even_part
 from samewise.target.builder import Register
@@ -119,7 +119,6 @@ class _Generator:
         f, emit, columns = self.f, self.emit, self.column.extent
         width = f.minimum(self.frame.size(columns) - left, self.width)
         with f.loop(0, count) as i, emit.scope({self.row: first + i}), f.loop(0, width, self.lanes) as j:
-            active = None if columns % self.lanes == 0 else f.first_lanes(width - j, self.lanes)
             total = f.load(self.kept.at(i * self.width + j), lanes=self.lanes)
-            with emit.scope({SUM: total}, Lanes(self.column, left + j, self.lanes, active)):
+            with emit.scope({SUM: total}, emit.vector_at(self.column, left + j)):
                 emit.store(self.node.output, self.address, emit(self.epilogue))

@@ -15,7 +15,7 @@ from samewise.ir.expr import Expr, Term, variables_of
 from samewise.ir.graph import Node
 from samewise.ir.layout import stride_along
 from samewise.ir.rewriting import loads, reductions, substitute
-from samewise.kernels.emitter import Emitter, Lanes
+from samewise.kernels.emitter import Emitter
 from samewise.kernels.instructions import stored_kind
 from samewise.kernels.kernel import Frame, Kernel
 from samewise.kernels.vectorising import likely
@@ -50,18 +50,15 @@ def transposing_kernel(
     outer = [each for each in variables if each not in (read, written)]
     counts = [*(each.extent for each in outer), *((each.extent + side - 1) // side for each in (read, written))]
 
-    def lanes(along: Expr, first: Register, count: Register) -> Lanes:
-        return Lanes(along, first, side, None if along.extent % side == 0 else f.first_lanes(count, side))
-
     with frame.tasks(counts) as (*place, row, column), emit.scope(dict(zip(outer, place, strict=True))):
         top, left = row * side, column * side
         height, width = (f.minimum(frame.size(v.extent) - at, side) for v, at in ((read, top), (written, left)))
-        with emit.scope(lanes=lanes(read, top, height)):
+        with emit.scope(lanes=emit.vector_at(read, top)):
             emit.hoist([value])
             with f.loop(0, width) as j, emit.scope({written: left + j}):
                 f.store(f.like(emit(value), kind, side), square.at(j * side, kind))
         turn_square(square, side, square, side, side, kind)
-        with emit.scope(lanes=lanes(written, left, width)), f.loop(0, height) as i, emit.scope({read: top + i}):
+        with emit.scope(lanes=emit.vector_at(written, left)), f.loop(0, height) as i, emit.scope({read: top + i}):
             emit.store(output, address, f.load(square.at(i * side, kind), kind, side))
     cycles = math.prod(each.extent for each in variables) * max(round(64 * cost / elements), 32) // 64
     return frame.finish("transpose", node, math.prod(counts), cycles)
@@ -78,7 +75,8 @@ def _suits_strips(variables: Sequence[Expr], address: Term, value: Term, frame: 
 
 def _strips(frame: Frame, node: Node, output: Tensor, variables: Sequence[Expr], address: Term, value: Term) -> Kernel:
     emit, f, kind, (*outer, read, written) = Emitter(frame), frame.function, stored_kind(output.dtype), variables
-    lines = [substitute(value, {written: j}) for j in range(likely(written.extent, frame.context.hint))]
+    assert isinstance(written.extent, int)
+    lines = [substitute(value, {written: j}) for j in range(written.extent)]
     corner = substitute(address, {read: 0, written: 0})
     counts = [*(each.extent for each in outer), (read.extent + _STRIP_LENGTH - 1) // _STRIP_LENGTH]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from samewise.ir.expr import Expr, Term, variable
+from samewise.ir.expr import Term
 from samewise.ir.tiled import SUM, Window
 from samewise.kernels.emitter import Emitter, Lanes
 from samewise.kernels.kernel import Frame
@@ -55,10 +55,7 @@ class Ending:
         self.formula, self.address = frame.flattened(node.epilogue), frame.address(node.output, node.place)
 
     def lanes(self, channels: Term, first: Register) -> Lanes:
-        frame, count = self.frame, self.frame.target.lanes
-        active = None if channels % count == 0 else frame.function.first_lanes(frame.size(channels) - first, count)
-        channel = self.node.variables[1]
-        return Lanes(channel if isinstance(channel, Expr) else variable(2), first, count, active)
+        return self.emit.vector_at(self.node.variables[1], first, channels)
 
     @contextlib.contextmanager
     def channels(self, image: Register, lanes: Lanes) -> Iterator[None]:

@@ -66,10 +66,7 @@ def at_most(x: Register, bound: float | Register) -> Register:
 
 def exp(x: Register, has_scalef: bool) -> Register:
     f = x.function
-    x = at_most(at_least(x, -104.0), 89.0)
-    shifted = f.fma(x, 1 / math.log(2), _ROUNDER)
-    power = shifted - _ROUNDER
-    rest = f.fma(power, -_LOG_2_LOW, f.fma(power, -_LOG_2_HIGH, x))
+    shifted, power, rest = _reduced(at_most(at_least(x, -104.0), 89.0))
     mantissa = f.fma(_polynomial(rest, (*_EXP, 1.0)), rest, 1.0)
     if has_scalef and x.lanes % 16 == 0:
         return _scalef(mantissa, power)
@@ -83,25 +80,30 @@ def exp(x: Register, has_scalef: bool) -> Register:
 
 def softmax_weight(x: Register) -> Register:
     """`exp` of at most 0, but 0 where it is too small to count beside 1. Denormal products are very slow."""
-    f, bias, clamped = x.function, _ROUNDER + 127, at_least(x, -80.0)
-    shifted = f.fma(clamped, 1 / math.log(2), bias)
-    power = shifted - bias
-    rest = f.fma(power, -_LOG_2_LOW, f.fma(power, -_LOG_2_HIGH, clamped))
-    scale = f.binary("shl", shifted.convert("bitcast", "i32"), 23).convert("bitcast", "float")
-    return _polynomial(rest, (*_EXP, 1.0, 1.0)) * f.select(x < -80.0, 0.0, scale)
+    shifted, _, rest = _reduced(at_least(x, -80.0), bias=127)
+    return _polynomial(rest, (*_EXP, 1.0, 1.0)) * x.function.select(x < -80.0, 0.0, _as_exponent(shifted))
 
 
 def _one_plus_decay(x: Register, _: bool) -> Register:
     """`1 + exp(-x)`. Beside the 1, no result is small enough to need care, so one power of two does."""
-    f, bias = x.function, _ROUNDER + 126
-    x = at_most(at_least(x, -89.0), 80.0)
-    shifted = f.fma(x, -1 / math.log(2), bias)
-    power = shifted - bias
-    rest = f.fma(power, _LOG_2_LOW, f.fma(power, _LOG_2_HIGH, x))
     # Half the power is a float even where the power is not, and the polynomial is doubled for it.
-    half = f.binary("shl", shifted.convert("bitcast", "i32"), 23).convert("bitcast", "float")
+    shifted, _power, rest = _reduced(at_most(at_least(x, -89.0), 80.0), bias=126, sign=-1)
     rising = [2 * each * (-1) ** k for k, each in enumerate(reversed((*_EXP, 1.0, 1.0)))]
-    return f.fma(_polynomial(rest, rising[::-1]), half, 1.0)
+    return x.function.fma(_polynomial(rest, rising[::-1]), _as_exponent(shifted), 1.0)
+
+
+def _reduced(x: Register, bias: int = 0, sign: int = 1) -> tuple[Register, Register, Register]:
+    """`exp(sign * x)` is `2**power * exp(sign * rest)`. The low bits of `shifted` hold `power + bias`."""
+    f = x.function
+    shifted = f.fma(x, sign / math.log(2), _ROUNDER + bias)
+    power = shifted - (_ROUNDER + bias)
+    rest = f.fma(power, -sign * _LOG_2_LOW, f.fma(power, -sign * _LOG_2_HIGH, x))
+    return shifted, power, rest
+
+
+def _as_exponent(shifted: Register) -> Register:
+    """The power of two whose biased exponent is in the low bits of `shifted`."""
+    return shifted.function.binary("shl", shifted.convert("bitcast", "i32"), 23).convert("bitcast", "float")
 
 
 def _scalef(mantissa: Register, power: Register) -> Register:
@@ -154,8 +156,7 @@ def _one_less_erfc(size: Register, logarithm: Sequence[float]) -> Register:
     f, ratio = size.function, _polynomial(size, logarithm)
     shifted = f.fma(ratio, size, _ROUNDER + 127)
     rest = f.fma(ratio, size, (_ROUNDER + 127) - shifted)
-    scale = f.binary("shl", shifted.convert("bitcast", "i32"), 23).convert("bitcast", "float")
-    return f.fma(_polynomial(rest, [-each for each in (*_EXP2, 1.0)]), scale, 1.0)
+    return f.fma(_polynomial(rest, [-each for each in (*_EXP2, 1.0)]), _as_exponent(shifted), 1.0)
 
 
 def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:

@@ -108,7 +108,7 @@ def sum_(op: Call, x: Value, dims: Dims = None, keepdim: bool = False, *, dtype:
 @lowers("prod")
 def prod(op: Call, x: Value, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Value:
     lanes, read = Reduction(x.shape, dim, keepdim), elements_as(x, op.dtype)
-    if op.dtype.computed_as is op.dtype:
+    if not op.dtype.is_half:
         return lanes.compute(op, lambda at: lanes.of("prod", at, read))
 
     # Eager keeps a product in its half type, unlike a sum: each step rounds, and may overflow.
