@@ -1,0 +1,54 @@
+"""What a simple program needs for a call at sizes that it has lately run at, so that little is left to Python."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from samewise.ir.dtypes import DType
+from samewise.ir.elements import Tensor
+from samewise.ir.graph import Graph
+from samewise.runtime.segments import Plan, Segment
+
+_CALLS_KEPT = 64
+
+
+class Replay(NamedTuple):
+    """`given` has the shape and dtype of each tensor that the segment gives."""
+
+    plan: Plan
+    given: list[tuple[tuple[int, ...], DType]]
+
+
+class Replays:
+    """`taken` are the leaves that the segment takes. `returned` picks the results from what it gives, unless they
+    are all of that, in order.
+    """
+
+    def __init__(self, graph: Graph, segment: Segment) -> None:
+        self.segment = segment
+        positions = {external.tensor: external.positions[0] for external in graph.externals}
+        self.taken = [positions[each] for each in segment.taken]
+        returned = [segment.given.index(result) for result in graph.results if isinstance(result, Tensor)]
+        self.returned = None if returned == list(range(len(segment.given))) else returned
+        self._recent: dict[tuple[Any, ...], Replay] = {}
+
+    def keep(self, threads: int, leaves: Sequence[Any], plan: Plan) -> None:
+        if len(self._recent) >= _CALLS_KEPT:
+            self._recent.clear()
+        given = [(shape, tensor.dtype) for tensor, shape in zip(self.segment.given, plan.shapes, strict=True)]
+        self._recent[(threads, *[leaf.shape for leaf in leaves])] = Replay(plan, given)
+
+    def find(self, threads: int, leaves: Sequence[Any]) -> Replay | None:
+        return self._recent.get((threads, *[getattr(leaf, "shape", None) for leaf in leaves]))
+
+
+def can_replay(graph: Graph) -> bool:
+    """Whether it is one segment, from contiguous tensors to new ones, with no other effect."""
+    return (
+        all(argument.value is None and not argument.strides for argument in graph.arguments)
+        and all(not each.flat and each.positions[0] < len(graph.arguments) for each in graph.externals)
+        and all(isinstance(result, Tensor) for result in graph.results)
+        and graph.is_one_segment
+        and not (graph.writes or graph.roundings)
+    )
