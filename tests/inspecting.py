@@ -18,16 +18,18 @@ def program_of(model, *example, **options):
     return variant.program
 
 
-def kernels_of(model, *example, target):
-    """What would run in each call on that target, in order, whatever this machine is."""
+def kernels_of(model, *example, target, with_folded=True):
+    """The kernels for that target, in order, whatever this machine is. Folded ones run once, on the weights."""
     graph = optimise(program_of(model, *example).graph, TARGETS[target], lambda *_: None)
-    context, constants = Context(TARGETS[target], graph.orders, Evaluator(graph.example)), constant_tensors(graph)
-    nodes = [node for node in graph.nodes if isinstance(node, Definition) and node.outputs[0] not in constants]
+    context = Context(TARGETS[target], graph.orders, Evaluator(graph.example))
+    left_out = () if with_folded else constant_tensors(graph)
+    nodes = [node for node in graph.nodes if isinstance(node, Definition) and node.outputs[0] not in left_out]
     return [kernel for node in nodes for kernel in kernels_for(node, context)]
 
 
 def kinds_of_kernels(model, *example):
-    return [kernel.kind for kernel in kernels_of(model, *example, target="avx512")]
+    """Of those that run in each call. The target is fixed, since the choice of kernels depends on it."""
+    return [kernel.kind for kernel in kernels_of(model, *example, target="avx512", with_folded=False)]
 
 
 def plan_of(program, *inputs, threads=1):
