@@ -145,15 +145,13 @@ def _inputs(graph: Graph, domain: Domain) -> Iterator[Value]:
 
 
 def _output(name: str, result: Any, graph: Graph, trace: Trace, domain: Domain) -> Value:
-    base = result.base if isinstance(result, Alias) else result.number if isinstance(result, Slot) else result
     if not isinstance(result, Tensor | Alias | Slot):
         return Value(name, _python_type(result), None, formula(domain.simplified(result)))
     if isinstance(result, Slot):
         shapes = [*(each.shape for each in graph.arguments), *(each.example.shape for each in trace.weights)]
-        shape = shapes[result.number]
+        dtype, shape = graph.dtypes[result.number], shapes[result.number]
     else:
-        shape = result.shape
-    dtype = base.dtype if isinstance(base, Tensor) else graph.dtypes[base]
+        dtype, shape = result.dtype, result.shape
     return Value(name, dtype.value, tuple(formula(domain.simplified(size)) for size in shape))
 
 

@@ -43,7 +43,7 @@ def check(data, target, model, draw_inputs):
     note(f"{model} on {[[(list(x.shape), x.stride()) for x in call] for call in calls]}")
     assume(observe(model, calls[0]).error is None)
     guarded = [[against_guard_page(x, at_end=at_end) for x in call] for call in calls for at_end in (True, False)]
-    threads = data.draw(st.integers(1, 3), "threads")
+    threads = data.draw(st.integers(1, 3), label="threads")
     assert_same_as_eager(model, *guarded, target=target, threads=threads, mismatch=within_share_of_largest(1e-4))
 
 

@@ -33,3 +33,7 @@ def test_glu_needs_an_even_size():
 
 def test_dropout_in_evaluation_returns_its_argument():
     assert_same_as_eager(torch.nn.Dropout().eval(), (torch.randn(3),), (torch.randn(5),), variants=1)
+
+
+def test_the_dropout_mask_of_an_empty_tensor_has_its_type():
+    assert_same_as_eager(lambda x: torch.native_dropout(x, 0.5, False), (torch.randn(3),), (torch.randn(0),))

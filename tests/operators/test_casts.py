@@ -41,13 +41,35 @@ def test_bytes_are_regrouped_by_a_view_of_another_type():
     assert_same_as_eager(model, *[(torch.randn(2, n),) for n in (4, 3, 6)], variants=1)
 
 
-def test_a_write_through_a_view_of_another_type_is_refused():
+def test_a_view_of_another_type_shares_its_memory():
     def model(x):
         y = x + 1
-        y.view(torch.int32).bitwise_and_(-256)
+        bits = y.view(torch.int32)
+        y.mul_(3)
+        bits[..., 1:].bitwise_and_(-65536)
+        x.view(torch.int32).t().bitwise_xor_(-(2**31))
+        return y, bits, x.view(torch.int32)[1:], bits.as_strided((1,), (1,)) + 0, bits.view(torch.float32) + x
+
+    assert_same_as_eager(model, (torch.randn(3, 4),), (torch.randn(2, 19),), (torch.randn(5, 3).t(),))
+
+
+def test_bits_of_half_floats_survive_a_write_through_a_view():
+    def model(x):
+        x.view(torch.float16)[::2].neg_()
+        return x.view(torch.bfloat16).view(torch.int16) + 0
+
+    every_pattern = torch.arange(-(2**15), 2**15).short()
+    every_pattern[::2] = 7
+    assert_same_as_eager(model, (torch.arange(4).short(),), (every_pattern,), variants=1)
+
+
+def test_a_write_through_a_view_of_another_width_is_refused():
+    def model(x):
+        y = x + 1
+        y.view(torch.int16).bitwise_and_(-256)
         return y
 
-    with pytest.raises(samewise.CompileError, match="different types"):
+    with pytest.raises(samewise.CompileError, match="different widths"):
         samewise.compile(model, (torch.randn(4),), fallback=False)
 
 

@@ -39,3 +39,9 @@ def test_ctc_loss_of_joined_targets_of_any_length():
 
     calls = call([6, 4], [3, 1]), call([2, 0, 5], [4, 0, 0]), call([7], [1]), call([3], [0])
     assert_same_as_eager(lambda *given: F.ctc_loss(*given, reduction="none"), *calls, variants=1)
+
+
+def test_no_classes_over_a_sequence_is_eagers_error():
+    calls = [(torch.randn(2, classes, 3), torch.zeros(2, 3, dtype=torch.int64)) for classes in (4, 1, 0)]
+    outside = torch.randn(2, 4, 3), torch.full((2, 3), 9)
+    assert_same_as_eager(lambda x, y: torch.nn.functional.cross_entropy(x, y), calls[0], outside, *calls, variants=1)

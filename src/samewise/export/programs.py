@@ -122,10 +122,8 @@ def _path_of(recording: Recording, target: Target, store: Store) -> CodePath:
 
 
 def type_of(result: Any, graph: Graph, recording: Recording) -> tuple[DType, Shape]:
-    if isinstance(result, Tensor):
+    if isinstance(result, Tensor | Alias):
         return result.dtype, result.shape
-    if isinstance(result, Alias):
-        return result.base.dtype if isinstance(result.base, Tensor) else graph.dtypes[result.base], result.shape
     if isinstance(result, Slot):
         shapes = [*(each.shape for each in graph.arguments), *(each.shape for each in recording.weights)]
         return graph.dtypes[result.number], tuple(shapes[result.number])

@@ -97,7 +97,8 @@ def reduce_over(kind: str, variables: tuple[Expr, ...], body: Term) -> Term:
         kind = {"sum": "max", "prod": "min"}.get(kind, kind)
     empty = identity(kind, dtype)
     if not variables:
-        return body
+        # A sum starts from +0, and so is never -0.
+        return body + empty if kind == "sum" and dtype.is_float else body
     if body == empty or any(each.extent == 0 for each in variables):
         return empty
     low = high = None

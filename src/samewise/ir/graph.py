@@ -151,7 +151,8 @@ class Attention(Definition):
     """`softmax(scale * query @ key.T + bias) @ value` in float32; a row whose scores are all -inf gives zeros.
 
     The output's axes are (*batch, row, channel). Besides the batch, `query` is over (row, `depth`), `key` over
-    (`position`, `depth`), `bias` over (row, `position`) and `value` over (`position`, channel).
+    (`position`, `depth`), `bias` over (row, `position`) and `value` over (`position`, channel). A score is -inf,
+    even in place of NaN, where `visible`, which is over (row, `position`) too, does not hold.
     """
 
     depth: Expr
@@ -161,8 +162,9 @@ class Attention(Definition):
     value: Term
     bias: Term
     scale: Term
+    visible: Term
 
-    FORMULAS = ("query", "key", "value", "bias", "scale")
+    FORMULAS = ("query", "key", "value", "bias", "scale", "visible")
 
 
 class Failure(enum.Enum):
@@ -252,12 +254,16 @@ class External:
 
 @dataclass(frozen=True)
 class Alias:
-    """A result that is a view of other memory: a leaf's or a weight's (by position), or another result's."""
+    """A result that is a view of other memory: a leaf's or a weight's (by position), or another result's.
+
+    Its `dtype` has the width of that memory's.
+    """
 
     base: int | Tensor
     shape: Shape
     strides: Shape
     offset: Term
+    dtype: DType
 
 
 @dataclass(frozen=True)

@@ -142,16 +142,18 @@ class _Generator:
 
     def _weigh(self, start: Register, keys: Register) -> None:
         frame, f, emit, node = self.frame, self.f, self.emit, self.node
-        bias, scalef = frame.flattened(node.bias), frame.target.name == "avx512"
+        (bias, visible), scalef = frame.flattened_all([node.bias, node.visible]), frame.target.name == "avx512"
         # The chain of an exponential is long, and two of them overlap.
         count = self.width if self.vectors == 2 else self.lanes
         with f.loop(0, self.width, count) as j, emit.scope(lanes=self._row_lanes(j, count)):
-            emit.hoist([bias])
+            emit.hoist([bias, visible])
             before, scale = f.load(self.largest.at(j), lanes=count), emit(node.scale)
             largest = f.variable(before)
             with f.loop(0, keys) as k, emit.scope({node.position: start + k}):
                 place = self.scores.at(k * self.width + j)
-                f.store(score := f.fma(f.load(place, lanes=count), scale, emit(bias)), place)
+                score = f.fma(f.load(place, lanes=count), scale, emit(bias))
+                score = score if visible is True else f.select(emit(visible), score, -math.inf)
+                f.store(score, place)
                 # A NaN may be passed over here, since it reaches the sum of the weights.
                 largest.set(maths.at_least(largest.get(), score))
             # While every key is masked, the weights must come out as 0 and not as exp(-inf + inf).

@@ -273,7 +273,8 @@ class Emitter:
         along, inner = variables[0], variables[1:]
         self.hoist([body], loads=all(lowest(each.extent) > 0 for each in variables))
         if along is not lane and isinstance(along.extent, int) and along.extent <= _MOST_UNROLLED and len(inner) < 2:
-            parts = []
+            # A sum starts from +0, and so is never -0.
+            parts = [self(identity(kind, dtype))] if kind == "sum" and dtype.is_float else []
             for step in range(along.extent):
                 with self.scope({along: f.constant(step)}):
                     parts.append(self._accumulate(kind, inner, body, lane, count))

@@ -103,6 +103,7 @@ def write(op: Call, target: Value, source: Value) -> None:
     if source.dtype is not target.dtype:
         original = source
         source = op.compute(source.shape, lambda *indices: original[indices], target.dtype)
+    source = source.retyped(storage.dtype)
     if target.to_storage is None:
         resized = source if source.shape == target.shape else source.view(target.shape, tuple)
         storage.contents = resized.copy().storage.contents

@@ -66,12 +66,12 @@ class Boundary:
             if value.position is not None:
                 owner = self.values[value.position]
                 assert isinstance(owner, Value)
-                alias = Alias(value.position, value.shape, value.strides, value.offset - owner.offset)
+                alias = Alias(value.position, value.shape, value.strides, value.offset - owner.offset, value.dtype)
                 found[value] = Slot(value.position) if value is owner else alias
             elif sharers[value.storage] > 1:
                 if value.storage not in bases:
                     bases[value.storage] = self._owned(op, value.storage.in_memory_order(), taken)
-                found[value] = Alias(bases[value.storage], value.shape, value.strides, value.offset)
+                found[value] = Alias(bases[value.storage], value.shape, value.strides, value.offset, value.dtype)
             else:
                 found[value] = self._owned(op, value, taken)
         return tuple(found[value] if isinstance(value, Value) else value for value in outputs)

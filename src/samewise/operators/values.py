@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TypeAlias
 
 from samewise.ir.dtypes import DType
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Shape, Term
-from samewise.ir.scalars import all_of, any_of, cast, equal, maximum, select
+from samewise.ir.scalars import all_of, any_of, bitcast, cast, equal, maximum, select
 
 IndexMap: TypeAlias = Callable[[Shape], Shape]
 # From an index of the parent: whether the view holds that element, and where.
@@ -56,7 +56,7 @@ class Value:
 
     `strides` and `offset` are eager's, for the operators that can see them; they say nothing of our own layout.
     `root` is the storage that the value shares if all its `links` are views. A new tensor is taken to be dense,
-    unless it `has_own_strides`.
+    unless it `has_own_strides`. With `read_as`, the storage's bits are seen as that type, which has the same width.
     """
 
     storage: Storage
@@ -67,6 +67,7 @@ class Value:
     from_storage: InverseMap | None = None
     links: tuple[Link, ...] = ()
     position: int | None = None
+    read_as: DType | None = None
     name: str = ""
     has_own_strides: bool = False
     view_if: Callable[[], Term] | None = field(default=None, repr=False)
@@ -75,7 +76,11 @@ class Value:
         indices = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
         if len(indices) != self.rank:
             raise TypeError(f"{len(indices)} indices for a tensor of rank {self.rank}")
-        return self.storage.contents.element(self.to_storage(indices) if self.to_storage else indices)
+        return self._element_in(self.storage.contents, indices)
+
+    def _element_in(self, contents: Contents, indices: Shape) -> Term:
+        element = contents.element(self.to_storage(indices) if self.to_storage else indices)
+        return element if self.read_as is None else bitcast(cast(element, self.storage.dtype), self.read_as)
 
     __iter__ = None
 
@@ -85,7 +90,7 @@ class Value:
 
     @property
     def dtype(self) -> DType:
-        return self.storage.dtype
+        return self.read_as or self.storage.dtype
 
     @property
     def rank(self) -> int:
@@ -99,7 +104,7 @@ class Value:
     def is_empty(self) -> Term:
         return any_of(*(equal(extent, 0) for extent in self.shape))
 
-    @cached_property
+    @functools.cached_property
     def _layout(self) -> tuple[Shape, Term]:
         return self.layout()
 
@@ -146,16 +151,29 @@ class Value:
 
         invertible = from_parent is not None and (inner is None or inverse is not None)
         backwards = from_storage if invertible else None
-        return Value(self.storage, shape, layout, self.root, to_storage, backwards, self.links, self.position)
+        return Value(
+            self.storage, shape, layout, self.root, to_storage, backwards, self.links, self.position, self.read_as
+        )
 
     def alias(self) -> Value:
         maps = self.to_storage, self.from_storage
-        return Value(self.storage, self.shape, lambda: self._layout, self.root, *maps, self.links, self.position)
+        return Value(
+            self.storage, self.shape, lambda: self._layout, self.root, *maps, self.links, self.position, self.read_as
+        )
+
+    def retyped(self, dtype: DType) -> Value:
+        """The same bits as another type of the same width."""
+        if dtype is self.dtype:
+            return self.alias()
+        # The index map keeps it from being taken for the storage's own tensor.
+        view = self.view(self.shape, tuple, lambda indices: (True, indices))
+        view.layout, view.read_as = lambda: self._layout, dtype
+        return view
 
     def copy(self, order: Iterable[int] | None = None) -> Value:
         """A storage of its own with the present contents. No element moves until something needs it to."""
-        contents, to_storage = self.storage.contents, self.to_storage
-        mapped = Contents(lambda indices: contents.element(to_storage(indices))) if to_storage else contents
+        contents = self.storage.contents
+        mapped = Contents(functools.partial(self._element_in, contents)) if self.to_storage else contents
         return whole(Storage(self.dtype, self.shape, mapped, None if order is None else tuple(order)))
 
     def permuted(self, order: Iterable[int]) -> Value:

@@ -24,6 +24,9 @@ class Arrays(Protocol):
 
     def view(self, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any: ...
 
+    def retyped(self, array: Any, dtype: DType) -> Any:
+        """The same memory as a type of the same width."""
+
     def reordered(self, array: Any, order: tuple[int, ...]) -> Any:
         """A copy without gaps, whose axes lie in `order` from the outermost."""
 
@@ -64,6 +67,9 @@ class NumPyArrays:
         start = np.lib.stride_tricks.as_strided(base, (2,), (offset * size,))[1:]
         return np.lib.stride_tricks.as_strided(start, shape, [stride * size for stride in strides])
 
+    def retyped(self, array: Any, dtype: DType) -> Any:
+        return array.view(dtype.numpy)
+
     def reordered(self, array: Any, order: tuple[int, ...]) -> Any:
         copy = np.array(array.transpose(order), order="C").transpose(np.argsort(order))
         copy.flags.writeable = array.flags.writeable
@@ -103,6 +109,9 @@ class TorchArrays:
         # No element is reached through the stride of a short axis, so it need not make sense.
         strides = tuple(max(stride, 0) for stride in strides)
         return base.detach().as_strided(shape, strides, max(base.storage_offset() + offset, 0))
+
+    def retyped(self, array: Any, dtype: DType) -> Any:
+        return array.view(self.dtypes[dtype])
 
     def reordered(self, array: Any, order: tuple[int, ...]) -> Any:
         return self.torch.empty_permuted(array.shape, order, dtype=array.dtype, device=self._cpu).copy_(array.detach())

@@ -341,7 +341,8 @@ class Program:
             base = self._result(
                 result.base if isinstance(result.base, Tensor) else Slot(result.base), value, places, leaves, arrays
             )
-            return arrays.view(base, value.shape(result.shape), value.shape(result.strides), value(result.offset))
+            view = arrays.view(base, value.shape(result.shape), value.shape(result.strides), value(result.offset))
+            return arrays.retyped(view, result.dtype)
         return value(result)
 
     def _guarded(self, tensor: Tensor, shape: tuple[int, ...], arrays: Arrays) -> Any:

@@ -205,4 +205,5 @@ def apply_dropout_mask(op: Call, x: Value, mask: Value, scale: Term) -> Value:
 def native_dropout(op: Call, x: Value, p: Term, train: bool | None) -> tuple[Value, Value]:
     if train is not False:
         raise Unsupported("dropout draws random numbers in training: call model.eval()")
-    return x.alias(), op.compute(x.shape, lambda *_: True, BOOL)
+    # The mask of an empty tensor has that tensor's type.
+    return x.alias(), op.compute(x.shape, lambda *_: True, x.dtype if op.guard(x.is_empty) else BOOL)

@@ -188,12 +188,12 @@ def masked_fill(op: Call, x: Value, mask: Value, value: Operand) -> Value:
 
 @lowers("view.dtype")
 def view_as_type(op: Call, x: Value, dtype: DType) -> Value:
-    """A storage here has one type, so the result is a copy. That is refused if a write or a result could show it."""
-    if x.dtype is op.dtype:
-        return x.alias()
+    """At another width the result is a copy here. That is refused if a write or a result could show it."""
+    if x.dtype is op.dtype or (x.dtype.bits == op.dtype.bits and BOOL not in (x.dtype, op.dtype)):
+        return x.retyped(op.dtype)
 
     def is_view() -> Term:
-        raise Unsupported("the model depends on the sharing of memory between tensors of different types")
+        raise Unsupported("the model depends on the sharing of memory between types of different widths")
 
     def layout() -> tuple[Shape, Term]:
         *strides, offset = (each * x.dtype.bits // dtype.bits for each in (*x.strides, x.offset))

@@ -205,6 +205,8 @@ def matrix_power(op: Call, x: Value, power: int) -> Value:
     while len(squares) < power.bit_length():
         squares.append(rounded(op, _product(op, squares[-1], squares[-1], x.rank - 2)))
     chosen = [square for bit, square in enumerate(squares) if power >> bit & 1]
+    # The order of the factors decides where infinities become NaN.
+    chosen = chosen[::-1] if power == 3 else chosen
     return functools.reduce(lambda a, b: rounded(op, _product(op, a, b, x.rank - 2)), chosen)
 
 

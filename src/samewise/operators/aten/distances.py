@@ -17,6 +17,7 @@ from samewise.ir.scalars import (
     clamp,
     equal,
     is_finite,
+    is_nan,
     maximum,
     not_,
     select,
@@ -183,7 +184,13 @@ def cdist(op: Call, a: Value, b: Value, order: Term = 2, mode: int | None = None
     shape = (*broadcast_shape(op, a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-2], width)
     first, second = broadcast_to(op, a.unsqueezed(-2), shape), broadcast_to(op, b.unsqueezed(-3), shape)
     lanes = Reduction(shape, -1)
-    direct = lanes.compute(op, lambda at: norm_of(lanes, at, lambda i: first.read(i) - second.read(i), order))
+
+    def difference(i: Shape) -> Term:
+        gap = first.read(i) - second.read(i)
+        # Eager's largest difference passes over NaN, unlike its norm.
+        return select(is_nan(gap), 0.0, gap) if order == math.inf else gap
+
+    direct = lanes.compute(op, lambda at: norm_of(lanes, at, difference, order))
     if order != 2 or mode == 2:
         return direct
     # The matrix product rounds worse than the differences do, and gives NaN for some of their infinities.

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
+from samewise.errors import Unsupported
 from samewise.ir.dtypes import DType
 from samewise.ir.elements import masked, when
 from samewise.ir.expr import Term
-from samewise.ir.scalars import all_of, cast, constant, inside, select
+from samewise.ir.scalars import all_of, cast, constant, inside, maximum, select
+from samewise.operators.aten.casts import scalar
 from samewise.operators.aten.views import meshgrid
-from samewise.operators.broadcasting import result_type
+from samewise.operators.broadcasting import broadcast_to, result_type
 from samewise.operators.call import Call
 from samewise.operators.registry import lowers
 from samewise.operators.values import Value, inserted, removed, replaced
@@ -71,6 +74,25 @@ def dstack(op: Call, tensors: Sequence[Value]) -> Value:
 @lowers("column_stack")
 def column_stack(op: Call, tensors: Sequence[Value]) -> Value:
     return cat(op, [x if x.rank > 1 else _with_rank(x, 1).unsqueezed(1) for x in tensors], 1)
+
+
+@lowers("pad_sequence")
+def pad_sequence(op: Call, sequences: Sequence[Value], batch_first: bool, padding: Term, side: str = "right") -> Value:
+    """The first sequence gives the type, and the shape of a step, to which the steps of the others broadcast."""
+    if len({x.rank for x in sequences}) > 1:
+        raise Unsupported("pad_sequence of tensors of several ranks")
+    longest = functools.reduce(maximum, (x.shape[0] for x in sequences))
+    step, filler = sequences[0].shape[1:], scalar(op, padding, op.dtype)
+
+    def padded(x: Value) -> Value:
+        x, start = broadcast_to(op, x, (x.shape[0], *step)), 0 if side == "right" else longest - x.shape[0]
+
+        def element(index: Term, *rest: Term) -> Term:
+            return when(inside(index - start, x.shape[0]), cast(x[(index - start, *rest)], op.dtype), filler)
+
+        return op.compute((longest, *step), element)
+
+    return stack(op, list(map(padded, sequences)), 0 if batch_first else 1)
 
 
 @lowers("block_diag")

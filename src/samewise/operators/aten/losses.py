@@ -215,6 +215,9 @@ def nll_loss(
         op.same_size(x.shape[0], target.shape[0], "got a batch of {} inputs and one of {} targets", error)
         op.same_shape(x.shape[2:], target.shape[1:], "got inputs over shape {} and targets over shape {}")
     classes = _Classes(op, x, weight)
+    if x.rank == 3 or x.rank > 4:
+        # Eager folds the other axes into two, which it makes empty if the input is.
+        op.require(any_of(classes.count > 0, target.is_empty), "has targets of shape {}, and no classes", target.shape)
 
     def label(i: Shape) -> Term:
         return target.read(i, INDEX)

@@ -273,6 +273,26 @@ def instance_norm(
 def group_norm(
     op: Call, x: Value, groups: Term, weight: Value | None, bias: Value | None, eps: Term, _cudnn: bool = True
 ) -> Value:
+    return _by_groups(op, x, groups, weight, bias, eps)[0]
+
+
+@lowers("native_group_norm")
+def native_group_norm(
+    op: Call, x: Value, weight: Value | None, bias: Value | None, *arguments: Term
+) -> tuple[Value, Value, Value]:
+    *sizes, groups, eps = arguments
+    if x.rank < 2 or not op.guard(all_of(*map(equal, sizes, (*x.shape[:2], math.prod(x.shape[2:]))))):
+        raise Unsupported("native_group_norm is told sizes that are not those of its input")
+    result, mean, variance = _by_groups(op, x, groups, weight, bias, eps)
+    dtype = _result_dtype(op, 1)
+    scale = op.compute(mean.shape, lambda *i: _inverse_deviation(variance[i], eps), dtype)
+    return result, op.compute(mean.shape, lambda *i: select(is_finite(mean[i]), mean[i], math.nan), dtype), scale
+
+
+def _by_groups(
+    op: Call, x: Value, groups: Term, weight: Value | None, bias: Value | None, eps: Term
+) -> tuple[Value, Value, Value]:
+    """The result, and the mean and the variance of each group."""
     batch, channels, *space = x.shape
     op.require(groups > 0, "needs at least one group, not {}", groups)
     groups = maximum(groups, 1)
@@ -289,4 +309,4 @@ def group_norm(
         group = i[0], i[1] // maximum(width, 1)
         return mean[group], _inverse_deviation(variance[group], eps)
 
-    return _rescale(op, x, (batch, channels), of_group, weight, bias)
+    return _rescale(op, x, (batch, channels), of_group, weight, bias), mean, variance

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from samewise.errors import Unsupported
 from samewise.ir.elements import when
 from samewise.ir.expr import Shape, Term
 from samewise.ir.scalars import absolute, all_of, equal, inside, maximum, minimum, not_, select
@@ -47,6 +48,14 @@ def roll(op: Call, x: Value, shifts: Shape, dims: tuple[int, ...] = ()) -> Value
         return x[indices]
 
     return op.compute(x.shape, element)
+
+
+@lowers("fft_fftshift", "fft_ifftshift")
+def shift_spectrum(op: Call, x: Value, dims: tuple[int, ...] | None = None) -> Value:
+    dims = tuple(range(x.rank)) if dims is None else dims
+    if not dims:
+        raise Unsupported(f"{op.name} along no axis")
+    return roll(op, x, tuple((x.shape[dim] + (op.name == "fft_ifftshift")) // 2 for dim in dims), dims)
 
 
 @lowers("repeat", "tile")

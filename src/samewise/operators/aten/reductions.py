@@ -147,12 +147,12 @@ def count_nonzero(op: Call, x: Value, dims: Dims = None) -> Value:
     return lanes.compute(op, lambda at: lanes.of("sum", at, lambda i: cast(x.read(i, BOOL), INT64)))
 
 
-@lowers("any", "all")
+@lowers("any", "all", "_is_any_true", "_is_all_true")
 def any_or_all(op: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     if dims == ():  # Here alone, an empty list means no axis.
         return op.compute(x.shape, lambda *i: x.read(i, BOOL))
     lanes = Reduction(x.shape, dims, keepdim)
-    kind = "max" if op.name == "any" else "min"
+    kind = "max" if "any" in op.name else "min"
     return lanes.compute(op, lambda at: lanes.of(kind, at, lambda i: x.read(i, BOOL)))
 
 

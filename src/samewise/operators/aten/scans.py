@@ -44,7 +44,8 @@ def _logaddexp(a: Term, b: Term) -> Term:
 def cumulative(op: Call, x: Value, dim: int, *, dtype: DType | None = None) -> Value:
     combine = _logaddexp if op.name == "logcumsumexp" else COMBINE["sum" if "sum" in op.name else "prod"]
     running = scan(op, x.shape, dim, elements_as(x, op.dtype), combine, accumulator(op.dtype))
-    return op.compute(x.shape, lambda *i: running[i])
+    # A sum starts from +0, and so is never -0.
+    return op.compute(x.shape, lambda *i: running[i] + 0 if op.name.startswith("cumsum") else running[i])
 
 
 @lowers("linalg_vander")

@@ -349,7 +349,7 @@ def as_strided(op: Call, x: Value, sizes: Shape, strides: Shape, offset: Term | 
     settle_strides(op, x)
     if x.position is not None and offset is not None:
         raise Unsupported("as_strided counts from the start of an argument's storage")
-    memory = x.storage.in_memory_order()
+    memory = x.storage.in_memory_order().retyped(x.dtype)
     if x.position is not None and x.to_storage is None and x.strides != dense_strides(x.shape):
         raise Unsupported("as_strided of a weight that is not contiguous")
     start = x.offset if offset is None else offset
