@@ -11,7 +11,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from samewise.capture import Capture, callers_stack_level, capture, find_difference, operands_of, origin_of, rehearse
+from samewise.capture import (
+    Capture,
+    callers_stack_level,
+    capture,
+    find_difference,
+    first_positions,
+    notices_repeats,
+    operands_of,
+    origin_of,
+    rehearse,
+)
 from samewise.compiled import CompiledModel, Fallback
 from samewise.errors import CompileError, FallbackWarning, Unsupported, located
 from samewise.ir import graph
@@ -41,6 +51,7 @@ if TYPE_CHECKING:
 MOST_VARIANTS = 8
 # A model that takes longer than this to trace is checked against a plain run at one size, and not at two.
 _SLOW_SECONDS = 0.4
+_REPEATS = "a tensor is repeated"
 
 
 class LiveModel(CompiledModel):
@@ -57,6 +68,7 @@ class LiveModel(CompiledModel):
         # Those of `_eager` for which only the model's own `forward` runs in PyTorch, and its layers are `_parts`.
         self._split: set[Signature] = set()
         self._parts: Parts | None = None
+        self._repeats: dict[tuple[Signature, tuple[int, ...]], bool | None] = {}
 
     def _all_variants(self) -> list[Variant]:
         parts = list(self._parts.compiled.values()) if self._parts else []
@@ -64,10 +76,21 @@ class LiveModel(CompiledModel):
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         call = describe(args, kwargs)
+        if len(call.leaves) > 1 and len(set(map(id, call.leaves))) < len(call.leaves) and self._notices_repeats(call):
+            return _set_apart(call, _REPEATS)
         if torch.get_default_dtype() is self._default_dtype and not torch.is_autocast_enabled("cpu"):
             return call
-        setting = f"default {torch.get_default_dtype()}, autocast {torch.is_autocast_enabled('cpu')}"
-        return call._replace(signature=(call.signature[0], (*call.signature[1], setting)))
+        return _set_apart(call, f"default {torch.get_default_dtype()}, autocast {torch.is_autocast_enabled('cpu')}")
+
+    def _notices_repeats(self, call: Invocation) -> bool:
+        """`a is b` cannot be intercepted, so the first call that repeats a tensor is tried both ways in PyTorch."""
+        key = call.signature, first_positions(call.leaves)
+        if self._repeats.get(key) is None:
+            is_plain = not any(isinstance(kind, str) and kind not in ("int", "float") for kind in call.signature[1])
+            is_tried = is_plain and call.given is not None and len(set(key[1])) < len(key[1])
+            written = self._weights.released
+            self._repeats[key] = is_tried and notices_repeats(self._model, call.signature[0], call.leaves, written)
+        return bool(self._repeats[key])
 
     def _invoke(self, call: Invocation, runner: Runner | None = None) -> Any:
         # Only an operator in PyTorch can draw random numbers.
@@ -177,6 +200,8 @@ class LiveModel(CompiledModel):
     def _record(
         self, signature: Signature, leaves: Sequence[Any], fixed: dict[int, Any], may_split: bool = False
     ) -> Variant:
+        if _REPEATS in signature[1]:
+            raise Unsupported("the model notices that two of its arguments are one object")
         inputs, structure = with_constants(signature[0], leaves, list(fixed))
         start = time.perf_counter()
         try:
@@ -224,11 +249,15 @@ class LiveModel(CompiledModel):
     def _check_against_plain_run(
         self, structure: Structure, inputs: Sequence[Any], captured: Capture, variant: Variant, is_slow: bool
     ) -> None:
-        other = at_another_size(variant.program.graph, inputs)
-        other = other if other is not None and has_valid_data(variant, other) else None
-        is_whole = variant.program.graph.is_one_segment
+        def resized(larger: bool) -> list[Any] | None:
+            other = at_another_size(variant.program.graph, inputs, larger)
+            return other if other is not None and has_valid_data(variant, other) else None
+
+        other, is_whole = resized(larger=False), variant.program.graph.is_one_segment
         first, second = (other, None) if is_slow and is_whole and other is not None else (inputs, other)
-        if difference := find_difference(self._model, structure, first, captured, second):
+        # What a cache that only grows holds for the example may depend on a larger call before it.
+        later = (larger, inputs) if captured.changed and (larger := resized(larger=True)) else ()
+        if difference := find_difference(self._model, structure, first, captured, second, *later):
             raise Unsupported(difference)
 
     def _require_only_state(self, tensor: torch.Tensor) -> None:
@@ -300,6 +329,11 @@ class LiveModel(CompiledModel):
         """New code is made from the model as it is now, and must not mix that with what older code holds."""
         if self._variants and not self._eager and (changed := self._weights.changes()):
             raise _outdated("this call needs new code", changed[0])
+
+
+def _set_apart(call: Invocation, circumstance: str) -> Invocation:
+    """The call with a signature that no call without that circumstance has."""
+    return call._replace(signature=(call.signature[0], (*call.signature[1], circumstance)))
 
 
 def _outdated(need: str, changed: str) -> CompileError:

@@ -16,16 +16,11 @@ from samewise.runtime.program import Miss
 from samewise.runtime.variant import Variant
 
 # Smaller sizes come first, since they are quicker to run.
-_CHANGES: tuple[Callable[[int], int], ...] = (
-    lambda n: n // 4,
-    lambda n: n // 2,
-    lambda n: n - 1,
-    lambda n: n + 1,
-    lambda n: 2 * n,
-)
+_SHRINKING: tuple[Callable[[int], int], ...] = (lambda n: n // 4, lambda n: n // 2, lambda n: n - 1)
+_GROWING: tuple[Callable[[int], int], ...] = (lambda n: n + 1, lambda n: 2 * n)
 
 
-def at_another_size(graph: Graph, leaves: Sequence[Any]) -> list[Any] | None:
+def at_another_size(graph: Graph, leaves: Sequence[Any], larger: bool = False) -> list[Any] | None:
     """Leaves that pass the conditions at the head of the graph, made of the example's own elements."""
     conditions = [node.holds for node in graph.head_conditions]
     if any(argument.strides for argument in graph.arguments):
@@ -37,7 +32,7 @@ def at_another_size(graph: Graph, leaves: Sequence[Any]) -> list[Any] | None:
             by_value.setdefault(values[size], []).append(size)
 
     def change(sizes: list[Expr]) -> bool:
-        for resize in _CHANGES:
+        for resize in _GROWING if larger else _SHRINKING + _GROWING:
             if values[sizes[0]] > 0 and (new := resize(values[sizes[0]])) > 0:
                 value = Evaluator(trial := {**values, **dict.fromkeys(sizes, new)})
                 if all(map(value, conditions)):

@@ -62,3 +62,10 @@ def test_renorm_by_the_largest_needs_elements():
 
 def test_log_softmax_of_halves_rounds_its_sum():
     assert_same_as_eager(lambda x: x.log_softmax(1) == 0, (torch.tensor([[-8.0, 8, -1], [2, -3, 7]]).half(),))
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_local_response_norm_takes_empty_inputs_without_a_variant(size):
+    shapes = [(2, 7, 4, 3), (1, 2, 9, 1), (0, 3, 2, 2), (2, 0, 2, 2), (2, 3, 0, 2)]
+    model = torch.nn.LocalResponseNorm(size, alpha=0.5, k=2.0)
+    assert_same_as_eager(model, *[(torch.randn(shape),) for shape in shapes], variants=1)

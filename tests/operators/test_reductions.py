@@ -52,3 +52,20 @@ def test_running_mean_is_nan_after_an_infinity():
 
 def test_scans_in_place():
     assert_same_as_eager(lambda x: x.cumsum_(0).cumprod_(1), (torch.randn(3, 4),), (torch.randn(5, 2),), variants=1)
+
+
+@pytest.mark.parametrize("width", [1, 3, 20])
+def test_a_sum_of_negative_zeros_is_positive(width):
+    def model(x):
+        rows = x[:, None].expand(-1, width)
+        return 1 / rows.sum(1), 1 / rows.mean(1), 1 / rows.cumsum(1)
+
+    assert_same_as_eager(model, (torch.ones(2),), (torch.tensor([-0.0, 0.0, -0.0]),), variants=1)
+
+
+def test_a_distribution_checks_its_arguments():
+    def model(x, scale):
+        return torch.distributions.Normal(x, scale).log_prob(x * 2)
+
+    calls = [(torch.randn(n), torch.full((n,), scale)) for n, scale in [(3, 1.0), (4, -1.0), (5, 0.5)]]
+    assert_same_as_eager(model, *calls, variants=1)

@@ -88,3 +88,21 @@ def test_write_through_a_reshape_of_a_tensor_that_is_always_empty():
         return y
 
     assert_same_as_eager(model, *matrices((1, 3), (4, 2)))
+
+
+def test_split_at_positions_from_a_tensor():
+    calls = [(torch.randn(n, 2), torch.tensor(cuts)) for n, cuts in [(6, [1, 4]), (9, [5, 2]), (3, [-1, 8])]]
+    assert_same_as_eager(lambda x, cuts: [part + 1 for part in x.tensor_split(cuts)], *calls, variants=1)
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_first": True, "padding_value": -1.5, "padding_side": "left"}])
+def test_sequences_are_padded_to_the_longest(options):
+    shapes = [((3, 2), (5, 2)), ((4, 3), (1, 1)), ((0, 2), (0, 2)), ((2, 2), (2, 3))]
+    calls = [(torch.randn(first), torch.randn(second).double()) for first, second in shapes]
+    assert_same_as_eager(lambda *rows: torch.nn.utils.rnn.pad_sequence(rows, **options), *calls, variants=1)
+
+
+@pytest.mark.parametrize("shift", [torch.fft.fftshift, torch.fft.ifftshift])
+def test_spectrum_is_shifted_by_half_of_each_size(shift):
+    calls = [(torch.randn(shape),) for shape in [(4, 5), (7, 2), (1, 0)]]
+    assert_same_as_eager(lambda x: (shift(x), shift(x, -1)), *calls, variants=1)

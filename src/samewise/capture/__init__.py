@@ -4,7 +4,7 @@
 write to a `recorder`. `replay` runs a trace in PyTorch, and `difference` holds it against a plain run.
 """
 
-from samewise.capture.difference import find_difference
+from samewise.capture.difference import find_difference, first_positions, notices_repeats
 from samewise.capture.operands import operands_of
 from samewise.capture.origins import callers_stack_level, origin_of
 from samewise.capture.private import version_of
@@ -18,6 +18,8 @@ __all__ = [
     "callers_stack_level",
     "capture",
     "find_difference",
+    "first_positions",
+    "notices_repeats",
     "operands_of",
     "origin_of",
     "rehearse",

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
 from samewise.capture.comparison import Snapshot, describe_difference, snapshot, without_undefined
 from samewise.capture.marks import copy_leaves
 from samewise.capture.replay import replay
-from samewise.capture.runs import LOCK, Model, run_plain, tensors_kept
+from samewise.capture.runs import LOCK, Model, name_inputs, run_plain, tensors_kept
 from samewise.capture.survey import Survey
 from samewise.capture.tracing import Capture
 from samewise.ir.trace import Step, Trace
 from samewise.runtime.trees import Structure, unflatten
+
+# What a run leaves in its inputs, its written weights and its result, by name; or else its error.
+Observation: TypeAlias = "dict[str, Snapshot] | Exception"
 
 
 def find_difference(
@@ -24,19 +27,19 @@ def find_difference(
     structure: Structure,
     leaves: Sequence[Any],
     captured: Capture,
-    other_leaves: Sequence[Any] | None = None,
+    *others: Sequence[Any] | None,
 ) -> str | None:
-    """How the trace differs from a plain run, on the example or on `other_leaves`, if it does.
+    """How the trace differs from a plain run, on the example or on one of `others`, if it does.
 
     Results, writes to inputs and writes to weights are compared. Where a guard or an operator of the trace fails there
-    is no difference, since such a call is traced anew. The second plain run starts from the attributes that the first
-    one left, which exposes a cache that the model never rebuilds.
+    is no difference, since such a call is traced anew. Each plain run starts from the attributes that the last one
+    left, which exposes a cache that the model does not rebuild.
     """
     with LOCK, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The traced run has warned of the example, and the user made no other call.
         survey = Survey(model)
         try:
-            for call in (leaves, other_leaves):
+            for call in (leaves, *others):
                 if call is not None and (difference := _compare_call(model, structure, call, captured, survey)):
                     shapes = ", ".join(str(tuple(x.shape) if isinstance(x, torch.Tensor) else x) for x in call)
                     return f"the trace differs from a plain run on inputs {shapes}: {difference}"
@@ -45,22 +48,62 @@ def find_difference(
     return None
 
 
+def notices_repeats(
+    model: Model, structure: Structure, leaves: Sequence[Any], written: Iterable[torch.Tensor]
+) -> bool | None:
+    """Whether it matters that a tensor among `leaves` is there twice, as one object. A trace sees two objects.
+
+    None if this call cannot tell, since the model raises either way.
+    """
+    names, state = name_inputs(model, structure), {f"weight {k}": tensor for k, tensor in enumerate(written)}
+
+    def observe(picked: Sequence[int]) -> Observation:
+        survey = Survey(model)
+        try:
+            return _observe(lambda x: run_plain(model, structure, [x[k] for k in picked]), leaves, names, survey, state)
+        finally:
+            survey.restore()
+
+    with LOCK, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        apart, together = observe(range(len(leaves))), observe(first_positions(leaves))
+    if isinstance(apart, Exception) or isinstance(together, Exception):
+        return None if type(apart) is type(together) else True
+    return any(describe_difference(apart[name], together[name], name) for name in together)
+
+
+def first_positions(leaves: Sequence[Any]) -> tuple[int, ...]:
+    """For each tensor, where that object first comes. Any other leaf keeps its own position."""
+    seen: dict[int, int] = {}
+    return tuple(seen.setdefault(id(x), k) if isinstance(x, torch.Tensor) else k for k, x in enumerate(leaves))
+
+
+def _observe(
+    run: Callable[[list[Any]], Any],
+    leaves: Sequence[Any],
+    names: Sequence[str],
+    survey: Survey,
+    written: Mapping[str, torch.Tensor],
+) -> Observation:
+    with tensors_kept(survey, written.values()):
+        inputs = copy_leaves(leaves)
+        try:
+            result = run(inputs)
+        except Exception as error:
+            return error
+        named = {**dict(zip(names, inputs, strict=True)), **written, "the result": result}
+        return {name: snapshot(value) for name, value in named.items()}
+
+
 def _compare_call(
     model: Model, structure: Structure, leaves: Sequence[Any], captured: Capture, survey: Survey
 ) -> str | None:
     written = {captured.trace.weights[index].name: captured.weights[index] for index in captured.written}
 
-    def observe(run: Callable[[list[Any]], Any]) -> dict[str, Snapshot] | Exception:
-        with tensors_kept(survey, written.values()):
-            inputs = copy_leaves(leaves)
-            try:
-                result = run(inputs)
-            except Exception as error:
-                return error
-            named = {each.name: leaf for each, leaf in zip(captured.trace.inputs, inputs, strict=True)}
-            return {name: snapshot(value) for name, value in {**named, **written, "the result": result}.items()}
+    def observe(run: Callable[[list[Any]], Any]) -> Observation:
+        return _observe(run, leaves, [each.name for each in captured.trace.inputs], survey, written)
 
-    def observe_trace(filler: int) -> dict[str, Snapshot] | Exception:
+    def observe_trace(filler: int) -> Observation:
         trace = _with_empty_filled(captured.trace, filler)
         return observe(lambda inputs: unflatten(captured.result, replay(trace, captured.weights, inputs)))
 

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from samewise.capture import indexing, private
+from samewise.capture import indexing, private, substitutes
 from samewise.capture.dispatch import OperatorMode
 from samewise.capture.literals import is_computed, tensor_from
+from samewise.capture.messages import is_for_people
 from samewise.capture.recorder import Recorder
 from samewise.capture.symbols import pinned, wrap
 
@@ -72,6 +74,9 @@ class FunctionMode(TorchFunctionMode):
         if key is Tensor.stft:
             with self:  # Its Python reads sizes, and a mode is off while it handles a call.
                 return torch.stft(*args, **kwargs)
+        if key is torch.nn.functional.local_response_norm:
+            with self:
+                return substitutes.local_response_norm(*args, **kwargs)
         if isinstance(function, FunctionType) and function.__module__ not in private.SIZE_BLIND_MODULES:
             recorder.refuse(f"{function.__module__}.{name} hands itself to __torch_function__, which hides its sizes")
         return self._operators.call_binding(function, args, kwargs)
@@ -212,6 +217,16 @@ def _to_list(recorder: Recorder, tensor: Tensor) -> Any:
     return [_to_list(recorder, recorder.apply(aten.select.int, tensor, 0, row)) for row in rows]
 
 
+@_handles(_HANDLERS, Tensor.tensor_split, torch.tensor_split)
+def _split_at(recorder: Recorder, input: Tensor, *args: Any, **options: Any) -> Any:
+    """C++ would read the cuts out of their tensor unseen."""
+    cuts = args[0] if args else None
+    if not isinstance(cuts, Tensor) or cuts.dtype is not torch.int64 or cuts.dim() > 1 or not cuts.is_cpu:
+        return NotImplemented
+    overload = aten.tensor_split.indices if cuts.dim() else aten.tensor_split.sections
+    return tuple(recorder.apply(overload, input, _to_list(recorder, cuts), *args[1:], **options))
+
+
 @_handles(_HANDLERS, Tensor.__repr__)
 def _describe(recorder: Recorder, tensor: Tensor, **options: Any) -> str:
     with private.unobserved():
@@ -220,8 +235,19 @@ def _describe(recorder: Recorder, tensor: Tensor, **options: Any) -> str:
 
 @_handles(_HANDLERS, Tensor.__format__)
 def _format(recorder: Recorder, tensor: Tensor, specification: str) -> str:
+    """The text of one number can be parsed back or be a key. That of a whole tensor is taken to be for people."""
+    if tensor.dim() == 0 and _text_may_steer():
+        return format(pinned(_item(recorder, tensor)), specification)
     with private.unobserved():
         return format(tensor, specification)
+
+
+def _text_may_steer() -> bool:
+    """Asks about the statement that called into PyTorch."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") in (__name__, "torch._tensor", "torch.overrides"):
+        frame = frame.f_back
+    return not is_for_people(frame)
 
 
 @_handles(_HANDLERS, Tensor.__deepcopy__)

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from samewise.capture import private
-from samewise.capture.encoder import encode
+from samewise.capture import fast_paths, private, substitutes
 from samewise.capture.origins import Locator, call_layer
 from samewise.capture.stand_ins import code_with_stand_ins
 from samewise.capture.survey import Survey
@@ -69,13 +69,18 @@ def patched(survey: Survey, locator: Locator) -> Iterator[None]:
         # Libraries then skip their shortcuts that depend on data.
         swap(torch.compiler, "is_compiling", lambda _: True)
         swap(*private.CHECK, _check)
-        swap(torch.nn.TransformerEncoder, "forward", encode)
+        swap(torch.nn.TransformerEncoder, "forward", fast_paths.encode)
+        swap(*private.FAST_ATTENTION, lambda _, *args, **kwargs: fast_paths.attend(*args, **kwargs))
+        swap(*private.FAST_ENCODER_LAYER, lambda _, *args, **kwargs: fast_paths.encode_layer(*args, **kwargs))
+        # Layers that noticed the mode would leave the path that they take in eager.
+        swap(torch.overrides, "has_torch_function", lambda *_: False)
+        swap(torch, "cond", _choose_branch)
         swap(torch, "manual_seed", seeding.set_state)
         swap(torch, "set_rng_state", seeding.set_state)
         # These functions would hand themselves to the mode, which is off while it handles a call. They read sizes.
         for module in (torch.nn.functional, torch.functional):
             for name in vars(module).keys() & _OVERRIDE_TESTS:
-                swap(module, name, lambda *_: False)
+                swap(module, name, _has_substitute)
         undo.callback(private.set_size_method, "numel", torch.Size.numel)
         private.set_size_method("numel", on_this_thread(torch.Size.numel, lambda _, size: math.prod(size)))
         try:
@@ -111,6 +116,16 @@ def _generator_state() -> bytes:
 def _call_script(original: Any, script: object, /, *args: Any, **kwargs: Any) -> Any:
     python = private.python_behind(script)
     return original(script, *args, **kwargs) if python is None else python(*args, **kwargs)
+
+
+def _has_substitute(_: Any, *operands: Any) -> bool:
+    # Between this frame and the function that asks lies the choice by thread.
+    return substitutes.has_substitute(sys._getframe(2).f_code, operands)
+
+
+def _choose_branch(_: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """`torch.cond`, as the `if` that it stands for."""
+    return (true_fn if pred else false_fn)(*operands)
 
 
 def _check(original: Any, error_type: type, condition: object, message: object) -> None:

@@ -40,12 +40,16 @@ _find("torch", "Tensor._version")
 _find("torch", "UntypedStorage._cdata")
 _find("torch", "ops.aten.add.Tensor._schema")
 _find("torch", "_check_with")
+_find("torch", "_native_multi_head_attention")
+_find("torch", "_transformer_encoder_layer_fwd")
 _find("torch", "nn.Module._compiled_call_impl")
 _find("torch", "nn.Module._call_impl")
 without_function_modes = _find("torch", "_C.DisableTorchFunction")
 
 # `torch._check` and its kin all end here, and the first thing that this function does is to import SymPy.
 CHECK = (torch, "_check_with")
+# The C++ at the end of the fast paths of `nn.MultiheadAttention` and `nn.TransformerEncoderLayer`.
+FAST_ATTENTION, FAST_ENCODER_LAYER = (torch, "_native_multi_head_attention"), (torch, "_transformer_encoder_layer_fwd")
 # Where `nn.Module.__call__` looks for something to call in its place. The class has None there.
 COMPILED_CALL = (torch.nn.Module, "_compiled_call_impl")
 # Operators that read a tensor's one element.

@@ -14,6 +14,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
+from torch.overrides import has_torch_function
 
 from samewise.capture.bytecode import names_in, with_globals_replaced
 from samewise.capture.symbols import compute, is_symbolic
@@ -21,7 +22,7 @@ from samewise.capture.symbols import compute, is_symbolic
 
 def _is_traced(value: object) -> bool:
     """Whether this is a tensor whose methods a function mode will see."""
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and torch.overrides.has_torch_function((value,))
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and has_torch_function((value,))
 
 
 def _extreme(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -64,6 +65,11 @@ def _type(*args: Any, **kwargs: Any) -> Any:
     return args[0].__class__ if len(args) == 1 and is_symbolic(args[0]) else type(*args, **kwargs)
 
 
+def _of_elements(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`math` takes a tensor of one element as a float."""
+    return lambda *values: function(*(_float(each) if _is_traced(each) else each for each in values))
+
+
 def _unary(name: str) -> Callable[[Any], Any]:
     return lambda value: compute(name, value) if is_symbolic(value) else getattr(math, name)(value)
 
@@ -88,6 +94,8 @@ _MATH: dict[str, Callable[..., Any]] = {
     "isinf": lambda value: abs(value) == math.inf if is_symbolic(value) else math.isinf(value),
     "isfinite": lambda value: abs(value) < math.inf if is_symbolic(value) else math.isfinite(value),
 }
+_MATH |= {name: getattr(math, name) for name in ("floor", "ceil")}
+_MATH = {name: _of_elements(function) for name, function in _MATH.items()}
 _math = ModuleType("math")
 vars(_math).update(vars(math) | _MATH)
 

@@ -6,8 +6,10 @@ import collections
 import contextlib
 import functools
 import operator
+import pickle
+import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -26,6 +28,15 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MOST_MEMBERS = 4096
 # Python calls these without naming them.
 _IMPLICIT_METHODS = ("forward", "__call__", "__init__", "__post_init__", "__getitem__", "__iter__", "__len__")
+# How to get and to set the state of each kind of random generator.
+_GENERATORS: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (lambda owner: owner.get_state(legacy=False), np.random.RandomState.set_state),
+    np.random.Generator: (
+        lambda owner: owner.bit_generator.state,
+        lambda owner, state: setattr(owner.bit_generator, "state", state),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +61,8 @@ class Place:
             return {}
         if isinstance(owner, np.ndarray):
             return {None: owner.tobytes()}
+        if type(owner) in _GENERATORS:
+            return {None: pickle.dumps(_GENERATORS[type(owner)][0](owner))}
         return {member: member for member in owner} if isinstance(owner, set) else dict(enumerate(owner))
 
     def write(self, contents: dict[Any, Any]) -> None:
@@ -61,6 +74,8 @@ class Place:
                 del owner.cell_contents
         elif isinstance(owner, np.ndarray):
             owner[...] = np.frombuffer(contents[None], owner.dtype).reshape(owner.shape)
+        elif type(owner) in _GENERATORS:
+            _GENERATORS[type(owner)][1](owner, pickle.loads(contents[None]))
         elif isinstance(owner, dict | type):
             remove, put = (delattr, setattr) if isinstance(owner, type) else (operator.delitem, operator.setitem)
             for key, value in changes_between(self.read(), contents).items():
@@ -75,7 +90,8 @@ class Place:
     def name_of(self, key: Any) -> str:
         if self.is_namespace:
             return f"{self.name}.{key}" if self.name else str(key)
-        return self.name if isinstance(self.owner, CellType | set | np.ndarray) else f"{self.name}[{key!r}]"
+        is_whole = isinstance(self.owner, (CellType, set, np.ndarray, *_GENERATORS))
+        return self.name if is_whole else f"{self.name}[{key!r}]"
 
 
 def changes_between(before: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
@@ -151,7 +167,7 @@ class Survey:
     def _visit(self, value: Any, name: str, is_watched: bool) -> None:
         # `isinstance` would ask for `__class__`, which wakes lazy proxies.
         cls = type(value)
-        if cls in (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque):
+        if cls in (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque, *_GENERATORS):
             self._enter(Place(name, value), is_watched)
         elif issubclass(cls, torch.Tensor):
             return
