@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn, tensor
 
+import samewise
 from sameness import assert_same_as_eager
 
 
@@ -79,3 +80,9 @@ def test_roi_pool():
 
 def test_pixel_unshuffle_returns_an_empty_input_as_it_is():
     assert_same_as_eager(lambda x: F.pixel_unshuffle(x, 2), *images((4, 6), (4, 0), (3, 2)), variants=1)
+
+
+def test_an_empty_transposed_convolution_asks_for_a_longer_input():
+    compiled = samewise.compile(torch.nn.ConvTranspose1d(1, 1, 2, 2, 1), (torch.randn(1, 1, 4),))
+    with pytest.raises(RuntimeError, match=r"needs input\.shape\[2\] >= 2, and input has shape \(1, 1, 1\)"):
+        compiled(torch.randn(1, 1, 1))

@@ -155,7 +155,7 @@ class ProgramWriter:
 
     def _require(self, holds: Register, node: Condition | DataCheck) -> None:
         reason = node.reason
-        needs = f"needs {formula(node.holds)}" if isinstance(node, Condition) else ""
+        needs = f"needs {formula(node.shown)}" if isinstance(node, Condition) else ""
         if reason.failure is Failure.CHECK:
             shown = [f"({', '.join(map(formula, v))})" if isinstance(v, tuple) else formula(v) for v in reason.values]
             message = located(f"{reason.error}: {reason.message.format(*shown)}", reason.origin, needs)

@@ -177,7 +177,10 @@ class Failure(enum.Enum):
 
 @dataclass(frozen=True)
 class Reason:
-    """Why a condition is there. `message` has a `{}` for each of `values`, a size or a shape."""
+    """Why a condition is there. `message` has a `{}` for each of `values`, a size or a shape.
+
+    `advice` is a simpler condition that is enough for this one, and is shown in its place.
+    """
 
     failure: Failure
     step: int
@@ -185,6 +188,7 @@ class Reason:
     error: str = "RuntimeError"
     message: str = ""
     values: tuple[Any, ...] = ()
+    advice: Term | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -193,6 +197,10 @@ class Condition(Node):
 
     holds: Term
     reason: Reason
+
+    @property
+    def shown(self) -> Term:
+        return self.holds if self.reason.advice is None else self.reason.advice
 
 
 @dataclass(frozen=True, eq=False)

@@ -51,10 +51,13 @@ class Call:
         """The value in the example. It may guide a choice between programs that are both right, and nothing else."""
         return self.builder.hint(term)
 
-    def require(self, condition: Term, message: str, *values: Any, error: type[Exception] = RuntimeError) -> None:
+    def require(
+        self, condition: Term, message: str, *values: Any, error: type[Exception] = RuntimeError, advice: Term = None
+    ) -> None:
         """A precondition on sizes and numbers: where it is false, eager raises `error`.
 
         `message` follows the operator's name, and has a `{}` for each of `values` (sizes, or tuples of them).
+        `advice` implies `condition`, and is what the error asks for.
         """
         if varies(condition):
             self.require_all((), lambda: condition, message, *values, error=error)
@@ -67,7 +70,7 @@ class Call:
                 raise Unsupported(
                     f"PyTorch accepts a case that samewise does not: {self.name} {message.format(*shown)}"
                 )
-            self._establish(condition, Failure.CHECK, error, message, values)
+            self._establish(condition, Failure.CHECK, error, message, values, advice)
 
     def require_all(
         self,
@@ -205,9 +208,14 @@ class Call:
             self.builder.establish(Condition(condition, self._reason(failure, *details), origins=self.origins))
 
     def _reason(
-        self, failure: Failure, error: type[Exception] = RuntimeError, message: str = "", values: Shape = ()
+        self,
+        failure: Failure,
+        error: type[Exception] = RuntimeError,
+        message: str = "",
+        values: Shape = (),
+        advice: Term = None,
     ) -> Reason:
-        return Reason(failure, self.number, self.step.origin, error.__name__, f"{self.name} {message}", values)
+        return Reason(failure, self.number, self.step.origin, error.__name__, f"{self.name} {message}", values, advice)
 
 
 def simpler(a: Term, b: Term) -> Term:

@@ -151,10 +151,10 @@ def error_for(miss: Miss, *details: str) -> Exception:
 
 def needs(miss: Miss) -> str:
     """As in "needs x.shape[2] >= 2, and x has shape (1, 1, 1)"."""
-    if not isinstance(miss.node, Condition) or not isinstance(miss.node.holds, Expr):
+    if not isinstance(miss.node, Condition) or not isinstance(miss.node.shown, Expr):
         return ""
     value = Evaluator(miss.values)
-    broken: Term = next(part for part in parts_of("and", miss.node.holds) if not value(part))
+    broken: Term = next(part for part in parts_of("and", miss.node.shown) if not value(part))
     involved = symbols(broken)
     facts = []
     for argument in miss.graph.arguments:

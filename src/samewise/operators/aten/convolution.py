@@ -75,9 +75,10 @@ def conv_transpose(
     small = all_of(*(e < maximum(s, d) for e, s, d in zip(extra, stride, dilation, strict=True)))
     op.require(any_of(small, skipped), "needs an output padding under the stride or the dilation, not {}", extra)
     message = "would give an empty output: size {} from input size {}"
-    op.require(all_of(*(n >= 0 for n in extents)), message, extents, x.shape[2:])
-    filled = any_of(all_of(*(n > 0 for n in extents)), skipped)
-    op.require(any_of(filled, _may_use_onednn(x, weight, groups)), message, extents, x.shape[2:])
+    positive = all_of(*(n > 0 for n in extents))
+    op.require(all_of(*(n >= 0 for n in extents)), message, extents, x.shape[2:], advice=positive)
+    filled = any_of(positive, skipped)
+    op.require(any_of(filled, _may_use_onednn(x, weight, groups)), message, extents, x.shape[2:], advice=positive)
     op.guard(filled)
     shape = as_shape((x.shape[0], _output_channels(op, x, weight.shape[1] * groups), *extents))
     return _with_bias(op, _spread(op, x, weight, shape, stride, padding, dilation, groups), bias)
