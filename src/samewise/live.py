@@ -86,10 +86,12 @@ class LiveModel(CompiledModel):
         """`a is b` cannot be intercepted, so the first call that repeats a tensor is tried both ways in PyTorch."""
         key = call.signature, first_positions(call.leaves)
         if self._repeats.get(key) is None:
-            is_plain = not any(isinstance(kind, str) and kind not in ("int", "float") for kind in call.signature[1])
-            is_tried = is_plain and call.given is not None and len(set(key[1])) < len(key[1])
-            written = self._weights.released
-            self._repeats[key] = is_tried and notices_repeats(self._model, call.signature[0], call.leaves, written)
+            if call.given is None or len(set(key[1])) == len(key[1]):
+                self._repeats[key] = False
+            else:
+                with self._engine.lock:
+                    written = self._weights.released
+                    self._repeats[key] = notices_repeats(self._model, call.signature[0], call.leaves, written)
         return bool(self._repeats[key])
 
     def _invoke(self, call: Invocation, runner: Runner | None = None) -> Any:

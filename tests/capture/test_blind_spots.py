@@ -28,6 +28,19 @@ def test_a_repeated_argument_that_goes_unnoticed_costs_no_variant():
     assert_same_as_eager(model, (same, same, 2, 2), (same, same, 2, 2), variants=1)
 
 
+def test_trying_a_repeated_argument_both_ways_leaves_no_mark():
+    class Doubling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(1), requires_grad=False)
+
+        def forward(self, a, b):
+            return a * b * self.gain.mul_(2)
+
+    same = torch.randn(3)
+    assert_same_as_eager(Doubling(), (same, same), (same, same), variants=1)
+
+
 class Noisy(nn.Module):
     def __init__(self, generator):
         super().__init__()

@@ -73,3 +73,10 @@ def test_an_encoder_never_reads_its_padding():
     x, mask = padded(6, 6, 3, 0)
     x[mask] = math.nan
     assert_same_as_eager(encoder, Call(x, src_key_padding_mask=mask))
+
+
+def test_an_encoder_rejects_masks_that_broadcast_or_hide_everything():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    (pair, masks), (one, mask) = padded(4, 4, 2), padded(4, 3)
+    calls = (pair, masks), (one, masks), (pair, mask), padded(3, 0, 0), padded(0, 0, 0), (one, mask)
+    assert_same_as_eager(encoder, *[(x, None, padding) for x, padding in calls], variants=1)

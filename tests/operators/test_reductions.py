@@ -69,3 +69,12 @@ def test_a_distribution_checks_its_arguments():
 
     calls = [(torch.randn(n), torch.full((n,), scale)) for n, scale in [(3, 1.0), (4, -1.0), (5, 0.5)]]
     assert_same_as_eager(model, *calls, variants=1)
+
+
+def test_an_assertion_on_data_is_a_check():
+    def model(x):
+        torch._assert_async(x > 0, "{x} must be positive")
+        return x.log()
+
+    calls = [(torch.tensor(values),) for values in ([2.0], [-1.0], [-3.0], [1.0, 2.0], [], [5.0])]
+    assert_same_as_eager(model, *calls, variants=1)

@@ -14,7 +14,8 @@ from samewise.capture.marks import copy_leaves
 from samewise.capture.replay import replay
 from samewise.capture.runs import LOCK, Model, name_inputs, run_plain, tensors_kept
 from samewise.capture.survey import Survey
-from samewise.capture.tracing import Capture
+from samewise.capture.tracing import Capture, capture
+from samewise.errors import Unsupported
 from samewise.ir.trace import Step, Trace
 from samewise.runtime.trees import Structure, unflatten
 
@@ -53,8 +54,15 @@ def notices_repeats(
 ) -> bool | None:
     """Whether it matters that a tensor among `leaves` is there twice, as one object. A trace sees two objects.
 
-    None if this call cannot tell, since the model raises either way.
+    None if this call cannot tell, since the model raises either way. `written` are weights that it is known to write.
     """
+    try:
+        captured = capture(model, structure, leaves)
+        written = [*written, *(captured.weights[index] for index in captured.written)]
+    except Unsupported:
+        return False  # The call runs in PyTorch as it is.
+    except Exception:
+        pass  # It may raise for two objects alone.
     names, state = name_inputs(model, structure), {f"weight {k}": tensor for k, tensor in enumerate(written)}
 
     def observe(picked: Sequence[int]) -> Observation:

@@ -38,8 +38,11 @@ def encode(
     if getattr(encoder, "mask_check", True):
         # Eager keeps every position unless all the padding is at the ends of the rows.
         dropped = dropped & (dropped[:, 1:] >= dropped[:, :-1]).all()
-    output = forward(layers_alone, src.masked_fill(dropped[..., None], 0.0), None, src_key_padding_mask, is_causal)
-    output = output.masked_fill(dropped[..., None], 0.0)
+        dropped.select(1, -1)  # Eager's test of that raises for a length of 0.
+    private.assert_true(~dropped.all(), "nn.TransformerEncoder needs a position that is not padding")
+    dropped = dropped[..., None].expand(*src.shape[:2], 1)
+    output = forward(layers_alone, src.masked_fill(dropped, 0.0), None, src_key_padding_mask, is_causal)
+    output = output.masked_fill(dropped, 0.0)
     return output if encoder.norm is None else encoder.norm(output)
 
 

@@ -44,6 +44,7 @@ _find("torch", "_native_multi_head_attention")
 _find("torch", "_transformer_encoder_layer_fwd")
 _find("torch", "nn.Module._compiled_call_impl")
 _find("torch", "nn.Module._call_impl")
+assert_true = _find("torch", "_assert_async")
 without_function_modes = _find("torch", "_C.DisableTorchFunction")
 
 # `torch._check` and its kin all end here, and the first thing that this function does is to import SymPy.

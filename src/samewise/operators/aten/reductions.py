@@ -156,6 +156,13 @@ def any_or_all(op: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> 
     return lanes.compute(op, lambda at: lanes.of(kind, at, lambda i: x.read(i, BOOL)))
 
 
+@lowers("_assert_async")
+def assert_true(op: Call, x: Value, message: str = "") -> None:
+    op.require(equal(x.numel, 1), "needs a tensor of one element, not of {}", x.numel)
+    text = message.replace("{", "{{").replace("}", "}}")
+    op.require_all(x.shape, lambda *i: x.read(i, BOOL), f"fails: {text}" if text else "fails")
+
+
 def extreme(op: Call, kind: str, x: Value, lanes: Reduction) -> Value:
     return lanes.compute(op, lambda at: lanes.of(kind, at, x.read), x.dtype)
 
