@@ -41,6 +41,15 @@ def test_trying_a_repeated_argument_both_ways_leaves_no_mark():
     assert_same_as_eager(Doubling(), (same, same), (same, same), variants=1)
 
 
+@pytest.mark.parametrize("model", [lambda x: x * x.scale, lambda x: x * getattr(x, "scale", 1)])
+def test_a_model_that_reads_an_attribute_of_its_argument_runs_in_pytorch(model):
+    calls = [(torch.randn(3),), (torch.randn(4),)]
+    calls[0][0].scale, calls[1][0].scale = 2.0, 5.0
+    assert_same_as_eager(torch.relu, *calls, variants=1)
+    with pytest.warns(samewise.FallbackWarning):
+        assert_same_as_eager(model, *calls, fallback=True)
+
+
 class Noisy(nn.Module):
     def __init__(self, generator):
         super().__init__()

@@ -13,7 +13,7 @@ import torch
 from samewise.capture import private
 
 
-def copy_leaves(leaves: Sequence[Any]) -> list[Any]:
+def copy_leaves(leaves: Sequence[Any], with_attributes: bool = True) -> list[Any]:
     """Copies that keep strides, offsets and shared storage. Each is a new object, even where a tensor repeats."""
     storages: dict[int, Any] = {}
 
@@ -22,6 +22,8 @@ def copy_leaves(leaves: Sequence[Any]) -> list[Any]:
         if number not in storages:
             storages[number] = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
         blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        if with_attributes:
+            vars(blank).update(vars(tensor))
         return blank.set_(storages[number], tensor.storage_offset(), tensor.shape, tensor.stride())
 
     return [copy(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]

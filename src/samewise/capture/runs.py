@@ -67,7 +67,9 @@ def run_traced(model: Model, structure: Structure, leaves: Sequence[Any], survey
     recorder = Recorder(survey.name_of)
     operators = OperatorMode(recorder)
     with random_state_kept(), torch.inference_mode(), contextlib.closing(recorder):
-        inputs = list(map(recorder.add_input, name_inputs(model, structure), copy_leaves(leaves)))
+        # A trace would freeze an attribute of a tensor. Without it, the run differs from a plain one, which has it.
+        copies = copy_leaves(leaves, with_attributes=False)
+        inputs = list(map(recorder.add_input, name_inputs(model, structure), copies))
         args, kwargs = unflatten(structure, inputs)
         arguments_before = flatten((args, kwargs), is_tensor_or_symbolic)
         random_state = foreign_random_state()
