@@ -77,6 +77,7 @@ PINNING = {
     "legacy constructor": lambda x: torch.Tensor([x.shape[0]]),
     "axis": lambda x: x.sum(x.shape[0] - 3),
     "method of int": lambda x: x * x.shape[0].bit_length(),
+    "power with a modulus": lambda x: x * pow(x.shape[0], 2, 5),
     "Size of a tensor": lambda x: x.new_ones(1).expand(torch.Size([(x[:, 0] < 99).sum()])),
     "iteration": lambda x: [row * 2 for row in x],
     "rank": lambda x: x[2:].squeeze(0),

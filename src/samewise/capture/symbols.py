@@ -241,6 +241,11 @@ class Integer(_Number, torch.SymInt):
     def __invert__(self) -> Any:
         return compute("sub", -1, self)
 
+    def __pow__(self, exponent: Any, modulus: Any = None) -> Any:
+        if modulus is None:
+            return _binary("pow", self, exponent)
+        return pow(*map(pinned, (self, exponent, modulus)))
+
 
 class Float(_Number, torch.SymFloat):
     """A symbolic float."""
