@@ -71,6 +71,8 @@ def main() -> int:
     os.environ.setdefault("SAMEWISE_THREADS", "1")
     os.environ["OMP_NUM_THREADS"] = "1"
     warnings.simplefilter("ignore")
+    # Some operators warn from C++, where Python's filters do not reach.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Some releases of PyTorch's test package parse the command line when they are imported.
     del sys.argv[1:]
     import torch
