@@ -93,7 +93,11 @@ def test_convolution(target, data):
         groups=groups,
         bias=data.draw(st.booleans()),
     )
-    check(data, target, layer, images(data, inputs, rank))
+    # oneDNN can crash where the windows hold only padding, which takes gaps between them. Eager's own kernels do not.
+    has_gaps = layer.padding[-1] and (layer.dilation[-1] > 1 or layer.stride[-1] > layer.kernel_size[-1])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.backends.mkldnn, "enabled", not has_gaps)
+        check(data, target, layer, images(data, inputs, rank))
 
 
 @fewer_examples

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from samewise.capture.hazards import may_kill_eager
 from samewise.capture.schemas import flat, operator_named
 from samewise.errors import located
 from samewise.ir.dtypes import DType
@@ -83,7 +84,8 @@ def _decode(argument: Argument, look_up: Callable[[Slot], Any]) -> Any:
 def replay(trace: Trace, weights: Sequence[torch.Tensor], leaves: Sequence[Any]) -> list[Any]:
     """The outputs of a trace for these inputs. Its writes reach `leaves` and `weights`, as eager's would.
 
-    A result whose rank or count differs from the trace's raises `GuardFailed`, as a guard does.
+    A result whose rank or count differs from the trace's raises `GuardFailed`, as a guard does. So does a step that
+    could kill the process.
     """
     values = {each.example.slot: leaf for each, leaf in zip(trace.inputs, leaves, strict=True)}
     for weight, tensor in zip(trace.weights, weights, strict=True):
@@ -92,6 +94,8 @@ def replay(trace: Trace, weights: Sequence[torch.Tensor], leaves: Sequence[Any])
     last_uses.update(dict.fromkeys(trace.outputs, len(trace.steps)))
     with torch.no_grad():
         for index, step in enumerate(trace.steps):
+            if may_kill_eager(step.operator, _decode(step.arguments, values.__getitem__)):
+                raise GuardFailed(step, f"{step.operator} is not safe on these operands")
             results = run_step(step, values.__getitem__)
             if len(results) != len(step.results):
                 raise GuardFailed(step, f"{len(results)} results where it had {len(step.results)}")
