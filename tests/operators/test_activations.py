@@ -37,3 +37,16 @@ def test_dropout_in_evaluation_returns_its_argument():
 
 def test_the_dropout_mask_of_an_empty_tensor_has_its_type():
     assert_same_as_eager(lambda x: torch.native_dropout(x, 0.5, False), (torch.randn(3),), (torch.randn(0),))
+
+
+@pytest.mark.parametrize("is_known", [False, True], ids=["given", "known_when_compiling"])
+def test_a_zero_keeps_its_sign_at_a_bound_of_zero(is_known):
+    def model(x, other):
+        x = torch.zeros_like(x).neg() if is_known else x
+        bound = other.shape[0] - 1
+        fixed = x.relu(), x.clamp(0, 2), x.clamp(max=0), F.relu6(x), F.hardtanh(x, -1, 0)
+        varying = x.clamp(min=bound), x.clamp(max=bound), F.hardtanh(x, bound, 9.0)
+        return [1 / each for each in (*fixed, *varying)]
+
+    zeros = torch.tensor([-0.0, 0.0]).repeat(19)
+    assert_same_as_eager(model, (zeros, torch.ones(3)), (zeros, torch.ones(1)))

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+import samewise
 from sameness import assert_same_as_eager
 
 EDGES = torch.tensor([0.0, -0.0, 0.5, -0.5, 1, -1, 2.5, -7, 1e-30, 1e30, math.inf, -math.inf, math.nan])
@@ -67,3 +68,15 @@ def test_neighbours_and_exponents_come_from_the_bits():
         return a.nextafter(b).view(torch.int32).masked_fill((a + b).isnan(), 0), a.signbit(), *torch.frexp(a * 1e-10)
 
     assert_same_as_eager(model, (EDGES[:-1, None], EDGES))
+
+
+@pytest.mark.parametrize("length", [2, 38])
+def test_the_choice_between_two_zeros_does_not_depend_on_their_place(length):
+    """The signs are those of eager's whole vectors on x86. Its last elements, and Arm cores, can have others."""
+
+    def model(a, b):
+        return [choose(a, b).rsqrt() for choose in (torch.maximum, torch.minimum, torch.fmax, torch.fmin)]
+
+    a = torch.tensor([-0.0, 0.0]).repeat(length // 2)
+    results = samewise.compile(model, (a, -a), fallback=False)(a, -a)
+    assert torch.equal(torch.stack(results), torch.stack([-a, -a, a, a]).rsqrt())

@@ -114,17 +114,18 @@ def absolute(a: ir.Term) -> ir.Term:
 
 
 def minimum(a: ir.Term, b: ir.Term) -> ir.Term:
-    """NaN if either is."""
+    """NaN if either is. A bound goes first, as in `maximum`."""
     return _extreme("minimum", a, b)
 
 
 def maximum(a: ir.Term, b: ir.Term) -> ir.Term:
-    """NaN if either is."""
+    """NaN if either is. A bound goes first: of two zeros, the result is then always `b`."""
     return _extreme("maximum", a, b)
 
 
 def clamp(x: ir.Term, low: ir.Term, high: ir.Term) -> ir.Term:
-    return minimum(maximum(x, low), high)
+    """A zero keeps its sign at a bound of zero."""
+    return minimum(high, maximum(low, x))
 
 
 def less(a: ir.Term, b: ir.Term) -> ir.Term:

@@ -49,7 +49,8 @@ def operation(node: Expr, operands: Sequence[Register], target: Target) -> Regis
         return a.convert("bitcast", kind_of(node.dtype))
     if op in ("minimum", "maximum"):
         fixed = [constant_value(arg) is not None and constant_value(arg) == constant_value(arg) for arg in node.args]
-        if source.is_float and any(fixed):
+        # The short form keeps `x` in a tie, and of two zeros the result must be the second.
+        if source.is_float and (fixed[0] or (fixed[1] and constant_value(node.args[1]) != 0)):
             x, bound = operands[::-1] if fixed[0] else operands
             return maths.at_least(x, bound) if op == "maximum" else maths.at_most(x, bound)
         return extreme(op == "maximum", a, operands[1], source)

@@ -40,7 +40,7 @@ def log_logistic(x: Term) -> Term:
 
 @lowers("relu")
 def relu(op: Call, x: Value) -> Value:
-    return pointwise(op, lambda p: maximum(p, 0), x)
+    return pointwise(op, lambda p: maximum(0, p), x)
 
 
 @lowers("hardtanh")

@@ -256,8 +256,9 @@ def minimum(op: Call, a: Operand, b: Operand) -> Value:
 
 @lowers("fmax", "fmin")
 def extreme_ignoring_nan(op: Call, a: Value, b: Value) -> Value:
-    pick = scalars.maximum if op.name.startswith("fmax") else scalars.minimum
-    return pointwise(op, lambda p, q: select(is_nan(p), q, select(is_nan(q), p, pick(p, q))), a, b)
+    """Of two zeros this gives the first, where `maximum` and `minimum` give the second."""
+    is_max = op.name.startswith("fmax")
+    return pointwise(op, lambda p, q: select(is_nan(p), q, select(p < q if is_max else q < p, q, p)), a, b)
 
 
 @lowers("clamp", "clip")
@@ -268,7 +269,7 @@ def clamp(op: Call, x: Value, low: Operand | None = None, high: Operand | None =
 
     def element(p: Term, *limits: Term) -> Term:
         for (pick, _), limit in zip(given, limits, strict=True):
-            p = pick(p, limit)
+            p = pick(limit, p)
         return p
 
     return elementwise(op, element, x, *ends, dtype=dtype, result=dtype)
