@@ -18,7 +18,7 @@ from conformance.comparison import duplicate
 
 # A template's fields are filled at random. The first tensor field is the subject.
 #   tensors without rounding: {x} {y} any, {f} {g} float, {i} {j} integer, {b} bool
-#   {r} any tensor; {u} one that may be written; {z} a float input before any write, whose zeros have a defined sign
+#   {r} any tensor; {u} one that may be written; {z} a float whose zeros have a defined sign
 #   {d} {e} axes of the subject; {k} {l} small integers; {p} a positive one; {c} a scalar; {n} {m} sizes
 VIEWS = """
     {r}.transpose({d}, {e}); {r}.movedim({d}, {e}); {r}.unsqueeze({d}); {r}.squeeze({d}); {r}.select({d}, {k})
@@ -64,7 +64,7 @@ INDEXING = """
     F.interpolate({f}[None], scale_factor=2.3); F.interpolate({f}[None], size={n})
 """
 ROUNDING = """
-    {f}.exp(); {f}.tanh(); {f}.sigmoid(); {f}.log(); {f}.sqrt(); {f}.rsqrt(); {f}.sin(); {f}.erf(); {f}.softmax({d})
+    {f}.exp(); {f}.tanh(); {f}.sigmoid(); {f}.log(); {f}.sqrt(); {z}.rsqrt(); {f}.sin(); {f}.erf(); {f}.softmax({d})
     {f}.logsumexp({d}); {f}.mean({d}); {x} / 3; {x} / {n}; {x} / {z}; {z}.reciprocal(); {x} * 0.1
     {f} * math.sqrt({n})
 """
@@ -78,6 +78,8 @@ SIZES = """
     {s}; {s}; {s}; ({s} - 1); ({s} + {t}); ({s} // 2); (({s} + 1) // 2); ({s} % 3); (-{s} // 2 + {t}); (2 * {s})
     min({s}, {t}); max({s} - 2, 0); int({s} * 0.7); math.ceil({s} / 3)
 """
+# In eager, the sign of a zero from these depends on its place in a vector, on a tie's order, or on the BLAS kernel.
+CHOOSES_A_ZERO = re.compile(r"\.(maximum|minimum|amax|amin|max|sort|topk)\(|@")
 
 FAMILIES = {
     VIEWS: 5,
@@ -188,7 +190,7 @@ class _Author:
         self.values = dict(zip(self.inputs, probes[0], strict=True))
         self.owner = {name: name for name in self.inputs}  # Of the memory that a value may lie in.
         self.rounded, self.overlapping = set(), set()
-        self.has_written = False
+        self.unsigned = set()  # The owners of memory whose zeros may have either sign.
 
     def try_a_statement(self):
         [family] = self.chance.choices(list(FAMILIES), list(FAMILIES.values()))
@@ -213,9 +215,10 @@ class _Author:
             return
         self.statements.append(statement)
         self.values, self.rounded = runs[0][0], rounded
-        self.has_written |= family is WRITES
         shares = family in (VIEWS, OVERLAPPING_VIEWS, CASTS)
         self.owner[name] = self.owner[subject] if shares else name
+        if CHOOSES_A_ZERO.search(template) or any(self.owner.get(text) in self.unsigned for text in fields.values()):
+            self.unsigned.add(self.owner[name or subject])
         if family is OVERLAPPING_VIEWS or (shares and subject in self.overlapping):
             self.overlapping.add(name)
 
@@ -242,7 +245,7 @@ class _Author:
             **dict.fromkeys("ij", not is_float and not is_bool),
             "b": is_bool,
             "u": name not in self.overlapping,
-            "z": is_float and name in self.inputs and not self.has_written,
+            "z": is_float and self.owner[name] not in self.unsigned,
         }[field]
 
     def _subject(self, fields):
