@@ -106,3 +106,28 @@ def test_sequences_are_padded_to_the_longest(options):
 def test_spectrum_is_shifted_by_half_of_each_size(shift):
     calls = [(torch.randn(shape),) for shape in [(4, 5), (7, 2), (1, 0)]]
     assert_same_as_eager(lambda x: (shift(x), shift(x, -1)), *calls, variants=1)
+
+
+NEW_TENSORS = {
+    "nonzero": lambda x: (x > 0).nonzero(),
+    "nonzero_and_more": lambda x: x.argwhere() + 1,
+    "pointwise": lambda x: x.t() * x.t().exp(),
+    "clone": lambda x: x.t().clone(),
+    "contiguous_clone": lambda x: x.t().clone(memory_format=torch.contiguous_format),
+    "cast": lambda x: x.t().double(),
+    "flip": lambda x: x.t().flip(0),
+    "sort": lambda x: x.t().sort(0).values,
+    "rot90": lambda x: x.rot90(),
+    "no_turn": lambda x: x.t().rot90(0),
+    "quantile": lambda x: x.quantile(torch.tensor([0.1, 0.5]), 1),
+    "unique": lambda x: x.unique(dim=1),
+    "unique_consecutive": lambda x: x.unique_consecutive(dim=1),
+    "masked_fill": lambda x: x.t().masked_fill(x.t() > 3, 0),
+    "log_sigmoid": lambda x: torch.nn.functional.logsigmoid(x.t()),
+}
+
+
+@pytest.mark.parametrize("make", NEW_TENSORS.values(), ids=NEW_TENSORS)
+def test_view_sees_an_order_that_axes_of_length_one_hid_in_the_example(make):
+    calls = [(x,) for x in (torch.ones(1, 1), torch.arange(12.0).view(3, 4), torch.eye(3, 1), torch.zeros(1, 3))]
+    assert_same_as_eager(lambda x: make(x).view(-1), *calls)

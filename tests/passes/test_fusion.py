@@ -78,7 +78,7 @@ def test_printed_graph_shows_the_check_and_the_fused_formula():
     assert listing(program.optimised).splitlines() == [
         "external x: float32(x.shape[0], x.shape[1])",
         "check x.shape[1] >= 2",
-        "t2: float32(x.shape[0],) = max(x[i0, 1] * 2.0, 0.0)",
+        "t2: float32(x.shape[0],) = max(0.0, x[i0, 1] * 2.0)",
         "return t2",
     ]
 

@@ -15,7 +15,10 @@ from samewise.ir.trace import TensorExample
 from samewise.operators.call import Call
 from samewise.operators.values import Link, Storage, Value, dense_strides, whole
 
-_ALWAYS_CONTIGUOUS = ("linear", "matmul", "mm", "bmm", "addmm", "embedding", "layer_norm", "softmax")
+_ALWAYS_CONTIGUOUS = (
+    *("linear", "matmul", "mm", "bmm", "addmm", "embedding", "layer_norm", "softmax"),
+    *("masked_fill", "log_sigmoid", "mvlgamma", "special_multigammaln", "renorm", "rrelu"),
+)
 
 
 class Relatives:
@@ -74,11 +77,11 @@ def settle_strides(op: Call, value: Value) -> None:
 def _with_traced_memory(op: Call, value: Value, example: TensorExample, arguments: list[Value]) -> Value:
     if value.view_if is None:
         if example.shares is None:
-            return value if value.has_own_strides else value.copy(_memory_order(op, example, arguments))
+            return value if value.has_own_strides else value.copy(_memory_order(op, value, example, arguments))
         if not any(value.storage is argument.storage for argument in arguments):
             raise Unsupported(f"{op.name} returns a view that samewise cannot follow")
         return value
-    result = value.alias() if example.shares else value.copy(_memory_order(op, example, []))
+    result = value.alias() if example.shares else value.copy(_memory_order(op, value, example, []))
     result.root, result.links = value.root, (*value.links, Link(value.view_if, example.shares is not None))
     result.layout = value.layout
     return result
@@ -144,8 +147,8 @@ def _has_no_gaps(value: Value) -> Term:
     return all_of(not_(value.is_empty), distinct, equal(span, value.numel))
 
 
-def _memory_order(op: Call, example: TensorExample, arguments: list[Value]) -> Iterable[int] | None:
-    """Eager's order of axes. Where axes of length 1 leave it open, an argument's order is the likeliest."""
+def _memory_order(op: Call, value: Value, example: TensorExample, arguments: list[Value]) -> Iterable[int] | None:
+    """Eager's order of axes. Where axes of length 1 leave it open, it is the rule's, or else an argument's."""
     rank = len(example.shape)
     if rank < 2:
         return None
@@ -154,6 +157,9 @@ def _memory_order(op: Call, example: TensorExample, arguments: list[Value]) -> I
         strides = [example.strides[k] for k in order if example.shape[k] > 1]
         return all(outer > inner for outer, inner in itertools.pairwise(strides))
 
+    is_open = min(example.shape) <= 1 and op.name not in _ALWAYS_CONTIGUOUS
+    if is_open and value.usual_order and (usual := value.usual_order()) and fits(usual):
+        return usual
     exact = sorted(range(rank), key=lambda k: (-example.strides[k], k))
     if fits(range(rank)) and (exact == list(range(rank)) or not fits(exact)):
         return None

@@ -65,7 +65,7 @@ def elementwise(
         values = [x[indices] if isinstance(x, Value) else x for x in spread]
         return function(*(cast(cast(x, dtype), dtype.computed_as) if dtype else x for x in values))
 
-    return op.compute(shape, element, result)
+    return op.compute(shape, element, result).laid_out_like(*(x for x in operands if isinstance(x, Value)))
 
 
 def promote_types(a: DType, b: DType) -> DType:

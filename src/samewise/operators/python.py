@@ -22,6 +22,13 @@ def memory_order(memory_format: Named | None, rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1) if last else tuple(range(rank))
 
 
+def in_format(result: Value, x: Value, memory_format: object) -> Value:
+    """Marks a copy of `x` with the order that a `memory_format` argument gives it."""
+    if isinstance(memory_format, Named) and not memory_format.name.startswith("preserve"):
+        return result.laid_out(memory_order(memory_format, x.rank))
+    return result.laid_out_like(x)
+
+
 def _is_contiguous(op: Call, x: Value, memory_format: Named | None = None) -> Term:
     ranks = {"channels_last": 4, "channels_last_3d": 5}
     if memory_format is not None and ranks.get(memory_format.name, x.rank) != x.rank:

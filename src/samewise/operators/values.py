@@ -57,6 +57,7 @@ class Value:
     `strides` and `offset` are eager's, for the operators that can see them; they say nothing of our own layout.
     `root` is the storage that the value shares if all its `links` are views. A new tensor is taken to be dense,
     unless it `has_own_strides`. With `read_as`, the storage's bits are seen as that type, which has the same width.
+    `usual_order` gives eager's order of a new tensor's axes, which an example with axes of length 1 does not show.
     """
 
     storage: Storage
@@ -71,6 +72,7 @@ class Value:
     name: str = ""
     has_own_strides: bool = False
     view_if: Callable[[], Term] | None = field(default=None, repr=False)
+    usual_order: Callable[[], tuple[int, ...] | None] | None = field(default=None, repr=False)
 
     def __getitem__(self, indices: Term) -> Term:
         indices = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
@@ -125,6 +127,17 @@ class Value:
         expected = dense_strides(self.shape, order)
         fits = (any_of(equal(n, 1), equal(a, b)) for n, a, b in zip(self.shape, self.strides, expected, strict=True))
         return any_of(all_of(*fits), self.is_empty)
+
+    def laid_out(self, order: Iterable[int]) -> Value:
+        """Marks a rule's result as one whose axes eager puts in `order`, from the outermost."""
+        axes = tuple(order)
+        self.usual_order = lambda: axes
+        return self
+
+    def laid_out_like(self, *operands: Value) -> Value:
+        """Marks a rule's result as one whose axes eager orders as its operands'."""
+        self.usual_order = functools.partial(_common_order, [x for x in operands if x.rank > 1], self.rank)
+        return self
 
     def view(self, shape: Iterable[Term], to_parent: IndexMap, from_parent: InverseMap | None = None) -> Value:
         """The same storage through one more index map. With an inverse, a write to the view can be fused."""
@@ -247,6 +260,21 @@ def whole(storage: Storage) -> Value:
 
 def of_tensor(tensor: Tensor) -> Value:
     return whole(Storage(tensor.dtype, tensor.shape, Contents(tensor.__getitem__, tensor)))
+
+
+def _common_order(operands: list[Value], rank: int) -> tuple[int, ...] | None:
+    """The order in which all the operands are dense at every size, if there is one and it is not row-major."""
+    if not operands or any(x.rank != rank for x in operands) or operands[0].is_dense() is True:
+        return None
+    first = operands[0]
+    order: tuple[int, ...] = ()
+    while len(order) < rank:
+        stride = math.prod(first.shape[k] for k in order)
+        fitting = [k for k in range(rank) if k not in order and (first.strides[k] == stride or first.shape[k] == 1)]
+        if not fitting:
+            return None
+        order = (fitting[-1], *order)
+    return order if all(x.is_dense(order) is True for x in operands) else None
 
 
 def as_shape(extents: Iterable[Term]) -> Shape:

@@ -25,7 +25,7 @@ from samewise.ir.trace import Named
 from samewise.operators.aliasing import view_or_copy
 from samewise.operators.broadcasting import Operand, broadcast_to, elementwise, result_type
 from samewise.operators.call import Call
-from samewise.operators.python import memory_order
+from samewise.operators.python import in_format, memory_order
 from samewise.operators.registry import lowers
 from samewise.operators.values import Value
 
@@ -130,7 +130,7 @@ def to(op: Call, x: Value, *arguments: Any, **options: Any) -> Value:
     memory_format = arguments[-1] if arguments else options.get("memory_format")
     copies = arguments[-2] if arguments else options.get("copy")
     if x.dtype is not op.dtype or copies:
-        return converted(op, x, op.dtype)
+        return in_format(converted(op, x, op.dtype), x, memory_format)
     if not isinstance(memory_format, Named) or memory_format.name.startswith("preserve"):
         return x.alias()
     wants_last = memory_format.name.startswith("channels_last")
@@ -141,7 +141,7 @@ def to(op: Call, x: Value, *arguments: Any, **options: Any) -> Value:
 @lowers("_to_copy", "type_as")
 def to_copy(op: Call, x: Value, *_: Any, **options: Any) -> Value:
     require_plain(options)
-    return converted(op, x, op.dtype)
+    return in_format(converted(op, x, op.dtype), x, options.get("memory_format"))
 
 
 @lowers("copy.default", "copy_.default")

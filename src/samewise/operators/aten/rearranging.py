@@ -18,7 +18,8 @@ from samewise.operators.values import Value, as_shape, replaced
 @lowers("flip")
 def flip(op: Call, x: Value, dims: tuple[int, ...]) -> Value:
     flipped = set(map(x.axis, dims))
-    return op.compute(x.shape, lambda *i: x[[n - 1 - i[k] if k in flipped else i[k] for k, n in enumerate(x.shape)]])
+    result = op.compute(x.shape, lambda *i: x[[n - 1 - i[k] if k in flipped else i[k] for k, n in enumerate(x.shape)]])
+    return result.laid_out_like(x)
 
 
 @lowers("flipud", "fliplr")
@@ -29,8 +30,10 @@ def flip_one(op: Call, x: Value) -> Value:
 @lowers("rot90")
 def rot90(op: Call, x: Value, turns: Term = 1, dims: tuple[int, int] = (0, 1)) -> Value:
     turns = op.pin(turns % 4)
+    if turns == 0:
+        return x.alias().laid_out(range(x.rank))
     flipped = flip(op, x, ((), dims[1:], dims, dims[:1])[turns])
-    return transpose(op, flipped, *dims) if turns % 2 else flipped
+    return transpose(op, flipped, *dims).laid_out_like(transpose(op, x, *dims)) if turns % 2 else flipped
 
 
 @lowers("roll")

@@ -65,7 +65,8 @@ def _pick(options: Shape, which: Term) -> Term:
 @lowers("nonzero", "argwhere")
 def argwhere(op: Call, x: Value) -> Value:
     found = nonzero_positions(op, x, traced_size(op))
-    return op.compute((*found.shape, x.rank), lambda k, axis: _pick(coordinates(found[k], x.shape), axis))
+    positions = op.compute((*found.shape, x.rank), lambda k, axis: _pick(coordinates(found[k], x.shape), axis))
+    return positions.laid_out((1, 0))
 
 
 @lowers("nonzero_numpy", "where.default")

@@ -68,7 +68,7 @@ def _restored(rows: Value, x: Value, dim: int) -> Value:
 
 @lowers("sort.default", "sort.stable", "sort.values", "sort.values_stable")
 def sort(op: Call, x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> list[Value]:
-    return [_restored(each, x, dim) for each in sorted_rows(op, _rows(x, dim), descending)]
+    return [_restored(each, x, dim).laid_out_like(x) for each in sorted_rows(op, _rows(x, dim), descending)]
 
 
 @lowers("argsort")
@@ -195,4 +195,5 @@ def quantile(
         return select(weight < 0.5, fma(weight, above - below, below), fma(weight - 1.0, above - below, above))
 
     result = op.compute((*q.shape, *rows.shape[:-1]), element, x.dtype)
-    return result.reshaped((*q.shape, *Reduction(x.shape, dim, keepdim).shape))
+    result = result.reshaped((*q.shape, *Reduction(x.shape, dim, keepdim).shape))
+    return result.laid_out((*range(q.rank, result.rank), *range(q.rank)))

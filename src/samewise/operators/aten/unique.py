@@ -86,13 +86,18 @@ def _lexicographic_order(op: Call, rows: Value) -> Value:
     return order
 
 
+def _put_back(slices: Value, dim: int) -> Value:
+    axis = slices.axis(dim)
+    return slices.moved(0, axis).laid_out((axis, *(k for k in range(slices.rank) if k != axis)))
+
+
 @lowers("unique_dim")
 def unique_dim(op: Call, x: Value, dim: int, *_: bool) -> tuple[Value, Value, Value]:
     slices = _slices(op, x, dim)
     assume_no_nan(op, x)
     order = _lexicographic_order(op, slices.reshaped((slices.shape[0], math.prod(slices.shape[1:]))))
     values, runs, sizes = _runs(op, _gathered(op, slices, order), dim)
-    return values.moved(0, dim), _inverse(op, order, runs), sizes
+    return _put_back(values, dim), _inverse(op, order, runs), sizes
 
 
 @lowers("unique_consecutive")
@@ -103,7 +108,7 @@ def unique_consecutive(
         values, runs, sizes = _runs(op, x.reshaped((x.numel,)))
         return values, _if_asked(op, runs.reshaped(x.shape), inverse), _if_asked(op, sizes, counts)
     values, runs, sizes = _runs(op, _slices(op, x, dim), dim)
-    return values.moved(0, dim), runs, sizes
+    return _put_back(values, dim), runs, sizes
 
 
 def _larger(a: Term, b: Term) -> Term:

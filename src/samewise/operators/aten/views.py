@@ -15,15 +15,15 @@ from samewise.ir.trace import Named
 from samewise.operators.aliasing import settle, settle_strides, view_or_copy
 from samewise.operators.broadcasting import broadcast_shape, broadcast_to
 from samewise.operators.call import Call
-from samewise.operators.python import memory_order
+from samewise.operators.python import in_format, memory_order
 from samewise.operators.registry import lowers
 from samewise.operators.values import Value, as_shape, dense_strides, removed, replaced
 
 
 @lowers("alias", "detach", "lift_fresh", "lift_fresh_copy", "clone", "alias_copy", "detach_copy", "positive")
 @lowers("resolve_conj", "resolve_neg", "conj", "conj_physical", "real")
-def alias(op: Call, x: Value, **_: Any) -> Value:
-    return x.alias()
+def alias(op: Call, x: Value, **options: Any) -> Value:
+    return in_format(x.alias(), x, options.get("memory_format"))
 
 
 @lowers("contiguous")
