@@ -60,6 +60,7 @@ ARITHMETIC = {
     "truncdiv": (scalars.truncdiv, _truncated),
     "min": (scalars.minimum, min),
     "max": (scalars.maximum, max),
+    "distance": (lambda a, b: scalars.absolute(scalars.subtract(a, b)), lambda a, b: abs(a - b)),
 }
 COMPARISONS = {
     "<": (scalars.less, operator.lt),
@@ -195,6 +196,11 @@ def test_the_address_of_a_reshaped_index(index, width, stride, sizes):
 
 def test_a_size_is_scaled_in_double():
     assert Evaluator({NAMES["w"]: 50})(compute(("floor mul", "w", 2.3), NAMES, OURS)) == 114
+
+
+def test_the_distance_between_two_sizes_is_a_size():
+    assert lowest(abs(SYMBOLS["h"] - SYMBOLS["w"])) == 0
+    assert lowest(abs((SYMBOLS["h"] + 1) // 3 - 1)) == 0
 
 
 def test_a_flat_index_is_proved_inside_and_taken_apart_again():

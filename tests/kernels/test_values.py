@@ -30,6 +30,11 @@ def test_transposed_convolution_does_not_spread_an_infinity_over_taps_that_it_la
     assert_same_as_eager(conv, (torch.randn(1, 4, 5, 5),), with_one(math.inf, 1, 4, 6, 5), variants=1)
 
 
+def test_convolution_of_few_channels_whose_stride_is_longer_than_its_kernel():
+    calls = [(torch.randn(1, 1, length),) for length in (2, 1, 11)]
+    assert_same_as_eager(nn.Conv1d(1, 4, 2, stride=3, bias=False), *calls, variants=1)
+
+
 def test_deep_product_is_summed_in_pieces():
     calls = [(torch.randn(rows, 5000),) for rows in (3, 70)]
     assert_same_as_eager(nn.Linear(5000, 70), *calls, mismatch=within_share_of_largest(1e-5))

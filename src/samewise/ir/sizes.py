@@ -139,6 +139,8 @@ def extreme(op: str, a: ir.Term, b: ir.Term) -> ir.Term:
             return small if op == "minimum" else large
     pick = min if op == "minimum" else max
     low, high = pick(ir.lowest(a), ir.lowest(b)), pick(ir.highest(a), ir.highest(b))
+    if op == "maximum" and low < 0 <= ir.lowest(a + b):
+        low = 0  # The larger of two is at least their mean, as in `abs`.
     return ir.make(op, INDEX, tuple(sorted((a, b), key=_serial)), None, low, high)
 
 
