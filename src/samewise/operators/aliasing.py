@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from samewise.errors import Unsupported
 from samewise.ir.elements import when
 from samewise.ir.expr import Shape, Term
+from samewise.ir.layout import channels_last
 from samewise.ir.scalars import all_of, any_of, equal, not_, select
 from samewise.ir.trace import TensorExample
 from samewise.operators.call import Call
@@ -168,4 +169,4 @@ def _memory_order(op: Call, value: Value, example: TensorExample, arguments: lis
             strides = [op.hint(stride) for stride in argument.strides]
             if fits(order := sorted(range(rank), key=lambda k, strides=strides: -strides[k])):  # type: ignore[misc]
                 return order
-    return next((order for order in (range(rank), (0, *range(2, rank), 1)) if fits(order)), exact)
+    return next((order for order in (range(rank), channels_last(rank)) if fits(order)), exact)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from samewise.errors import Unsupported
 from samewise.ir import scalars
 from samewise.ir.dtypes import BOOL, FLOAT64, INDEX, INT64, DType
 from samewise.ir.expr import Shape, Term, dtype_of, highest, lowest
+from samewise.ir.layout import channels_last
 from samewise.ir.scalars import all_of, any_of, call, cast, constant_value, equal, is_finite, is_nan, not_, select
 from samewise.ir.trace import Named, NumberExample
 from samewise.operators.aliasing import settle_strides
@@ -19,12 +20,16 @@ from samewise.operators.values import Value, flat_index
 
 def memory_order(memory_format: Named | None, rank: int) -> tuple[int, ...]:
     last = memory_format is not None and memory_format.name.startswith("channels_last")
-    return (0, *range(2, rank), 1) if last else tuple(range(rank))
+    return channels_last(rank) if last else tuple(range(rank))
+
+
+def names_an_order(memory_format: object) -> TypeGuard[Named]:
+    return isinstance(memory_format, Named) and not memory_format.name.startswith("preserve")
 
 
 def in_format(result: Value, x: Value, memory_format: object) -> Value:
     """Marks a copy of `x` with the order that a `memory_format` argument gives it."""
-    if isinstance(memory_format, Named) and not memory_format.name.startswith("preserve"):
+    if names_an_order(memory_format):
         return result.laid_out(memory_order(memory_format, x.rank))
     return result.laid_out_like(x)
 

@@ -25,7 +25,7 @@ from samewise.ir.trace import Named
 from samewise.operators.aliasing import view_or_copy
 from samewise.operators.broadcasting import Operand, broadcast_to, elementwise, result_type
 from samewise.operators.call import Call
-from samewise.operators.python import in_format, memory_order
+from samewise.operators.python import in_format, memory_order, names_an_order
 from samewise.operators.registry import lowers
 from samewise.operators.values import Value
 
@@ -131,7 +131,7 @@ def to(op: Call, x: Value, *arguments: Any, **options: Any) -> Value:
     copies = arguments[-2] if arguments else options.get("copy")
     if x.dtype is not op.dtype or copies:
         return in_format(converted(op, x, op.dtype), x, memory_format)
-    if not isinstance(memory_format, Named) or memory_format.name.startswith("preserve"):
+    if not names_an_order(memory_format):
         return x.alias()
     wants_last = memory_format.name.startswith("channels_last")
     order = memory_order(memory_format, x.rank)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from samewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT64, DType
 from samewise.ir.expr import Shape, Term, axes
+from samewise.ir.layout import channels_last
 from samewise.ir.scalars import all_of, any_of, cast, clamp, equal, floor, fma, maximum, minimum, select
 from samewise.operators.call import Call
 from samewise.operators.registry import lowers
@@ -67,14 +68,14 @@ def _uses_channels_last_kernel(x: Value, along: Sequence[Axis]) -> Term:
     if x.rank == 3:
         return False
     small = x.rank == 4 and sum(axis.target for axis in along) <= _SMALL_OUTPUT
-    return any_of(small, all_of(x.is_dense((0, *range(2, x.rank), 1)), x.shape[1] > 3))
+    return any_of(small, all_of(x.is_dense(channels_last(x.rank)), x.shape[1] > 3))
 
 
 @lowers("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
 @lowers("_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d")
 def nearest(op: Call, x: Value, sizes: Shape | None, *factors: Term) -> Value:
     along, exact = resized_axes(op, x, sizes, factors), "exact" in op.name
-    channels_last = _uses_channels_last_kernel(x, along)
+    is_special = _uses_channels_last_kernel(x, along)
     dtype = FLOAT64 if x.dtype is FLOAT64 else FLOAT32
 
     def position(axis: Axis, index: Term) -> Term:
@@ -89,7 +90,7 @@ def nearest(op: Call, x: Value, sizes: Shape | None, *factors: Term) -> Value:
             # That kernel ignores the factor where the size stays or doubles.
             special = select(equal(axis.target, 2 * axis.source), cast(index // 2, INT64), special)
             special = select(equal(axis.target, axis.source), cast(index, INT64), special)
-        return axis.inside(select(channels_last, special, general))
+        return axis.inside(select(is_special, special, general))
 
     def source(axis: Axis) -> Callable[[Term], Term]:
         for times in (1, 2, 4, 8):
