@@ -69,7 +69,7 @@ class Exported:
         with torch.no_grad():
             expected = self.model(*inputs)
         expected = [torch.as_tensor(each) for each in (expected if isinstance(expected, tuple) else [expected])]
-        torch.testing.assert_close(self(*inputs), expected, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(self(*inputs), expected, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 def test_sizes_that_depend_on_data(tmp_path):
@@ -87,6 +87,13 @@ def test_the_general_program_answers_where_an_assumption_fails(tmp_path):
     for shape in ((5, 6), (1, 6), (5, 1)):
         exported.check(torch.randn(5, 6), torch.randn(shape))
     assert exported(torch.randn(5, 6), torch.randn(2, 6))[0] is Status.BAD_INPUT
+
+
+def test_a_convolution_answers_for_values_that_are_not_finite(tmp_path):
+    x = torch.randn(1, 16, 12, 12)
+    exported = Exported(tmp_path, nn.Conv2d(16, 16, 3, padding=1), (x,))
+    x[0, 3, 2, 2], x[0, 9, 8, 7] = torch.nan, torch.inf
+    exported.check(x)
 
 
 def test_variants_and_paths_that_were_not_saved(tmp_path):

@@ -75,6 +75,7 @@ def test_c_gets_eagers_results_and_an_error_code(target, saved, tmp_path):
 
     for size in ((60, 60), (37, 83), (5, 5)):
         image = torch.randn(1, 3, *size)
+        image[0, 0, 1, 1] = 300  # Winograd's kernel sums the squares around it the plain way.
         done = classify(image)
         assert done.returncode == 0, done.stderr
         np.testing.assert_allclose(np.array(done.stdout.split(), np.float32), model(image)[0].detach(), 1e-4, 1e-6)

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import samewise
-from inspecting import kinds_of_kernels
 from sameness import assert_same_as_eager, within_share_of_largest
 
 
@@ -16,13 +15,6 @@ def with_one(value, *shape):
     x = torch.randn(shape)
     x.view(-1)[x.numel() // 2 + 3] = value
     return (x,)
-
-
-@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
-def test_value_that_is_not_finite_spoils_only_the_outputs_that_see_it(value):
-    conv, example = nn.Conv2d(16, 16, 3, padding=1), torch.randn(1, 16, 9, 9)
-    assert "winograd" in kinds_of_kernels(conv, example)
-    assert_same_as_eager(conv, (example,), with_one(value, 1, 16, 11, 10), (example,), variants=1)
 
 
 def test_transposed_convolution_does_not_spread_an_infinity_over_taps_that_it_lacks():

@@ -87,13 +87,16 @@ class Depthwise(Window):
 class Winograd(Window):
     """A 3x3 kernel with stride 1, on squares of `side` outputs. `filters` is [panel, point, input channel, width].
 
-    An input that is not finite spoils its whole square, so the kernel sets `spoiled` if any sum is not finite.
+    The method spreads the rounding of each input over its whole square. Where that could show, the kernel makes plain
+    sums with `taps`, which is [panel, tap, input channel, width]: for a square whose inputs are uneven or not finite,
+    and for a panel where the bool `is_trained[panel]` does not hold.
     """
 
     side: int
     tile: Tile
-    spoiled: Tensor
+    taps: Tensor
+    is_trained: Tensor
 
     @property
-    def outputs(self) -> tuple[Tensor, ...]:
-        return (self.output, self.spoiled)
+    def whole_inputs(self) -> tuple[Tensor, ...]:
+        return (self.input, self.filters, self.taps, self.is_trained)

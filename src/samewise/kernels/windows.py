@@ -43,7 +43,7 @@ class Pixels:
     def address(self, row: Operand, column: Operand) -> Register:
         return self.frame.function.load(self.table.at(row * self.stride + column, "ptr"), "ptr")
 
-    def load(self, row: Operand, column: int, lanes: Lanes) -> Register:
+    def load(self, row: Operand, column: Operand, lanes: Lanes) -> Register:
         return self.frame.function.load(self.address(row, column).at(lanes.first), lanes=lanes.count, mask=lanes.active)
 
 

@@ -2,17 +2,21 @@
 
 A task is a block of squares times one panel of output channels. The block's inputs are transformed into scratch, each
 point is one matrix product, and the sums are transformed back. Nothing in between leaves the second-level cache.
+
+A square on which the method's rounding could show takes no row of those products, and is summed the plain way.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
 from samewise.ir.scalars import clamp, maximum
 from samewise.ir.tiled import Winograd
 from samewise.ir.winograd import POINTS
+from samewise.kernels.evenness import Evenness
 from samewise.kernels.kernel import Context, Frame, Kernel
 from samewise.kernels.tiles import THREADS, Ahead, Steps, Sums, by_height, even_part, heights_up_to, unrolling
 from samewise.kernels.windows import Ending, Pixels
@@ -46,23 +50,25 @@ class _Generator:
         strides = whole_tiles * self.padded_inputs + 16, whole_tiles * self.width + 16
         self.transformed, self.sums = (frame.scratch(4 * self.points * stride) for stride in strides)
         self.input_stride, self.sum_stride = map(frame.size, strides)
+        # A byte for each square of the block.
+        self.is_even = frame.scratch(whole_tiles)
         self.pixels, self.ending = Pixels(frame, node, self.span, self.span), Ending(frame, node)
 
     def kernel(self) -> Kernel:
         frame, f = self.frame, self.f
         counts = [(self.squares + self.block - 1) // self.block, self.panels]
-        is_ready, self.poison = f.variable(0, "i1"), f.variable(0.0, "float", self.lanes)
+        is_ready, even_squares = f.variable(0, "i1"), f.variable(0)
         with frame.tasks(counts) as (block, panel):
             first = block * frame.size(self.block)
             count = f.minimum(frame.size(self.block), frame.size(self.squares) - first)
-            with f.when(panel.equals(0) | ~is_ready.get()):
-                self._transform_inputs(first, count)
+            is_trained = ~f.load(frame.pointer(self.node.is_trained).at(panel, "i8"), "i8").equals(0)
+            is_ready.set(is_ready.get() & ~panel.equals(0))
+            with f.when(is_trained & ~is_ready.get()):
+                even_squares.set(self._transform_inputs(first, count))
                 is_ready.set(1)
-            self._multiply(count, panel)
-            self._transform_sums(first, count, panel * self.width)
-        is_nan = f.compare("uno", self.poison.get(), 0.0)
-        with f.when(f.call(f"llvm.vector.reduce.or.{is_nan.mangled}", [is_nan], "i1")):
-            f.store(f.constant(1, "i8"), frame.pointer(self.node.spoiled))
+            with f.when(is_trained & (even_squares.get() > 0)):
+                self._multiply(even_squares.get(), panel)
+            self._finish_squares(first, count, panel, is_trained)
         cycles = self.squares * self.points * (self.inputs + 16) * self.panels * self.node.tile.vectors
         return frame.finish(
             "winograd", self.node, math.prod(counts), cycles, 18 * math.prod(self.node.extents) * self.inputs
@@ -76,18 +82,29 @@ class _Generator:
             line = (first + k) // columns
             yield k, line // rows, line % rows * self.node.side, (first + k) % columns * self.node.side
 
-    def _transform_inputs(self, first: Register, count: Register) -> None:
+    def _transform_inputs(self, first: Register, count: Register) -> Register:
+        """Returns the number of even squares, which take the first rows. An uneven one's row is written over."""
         frame, f, span = self.frame, self.f, self.span
+        rows = f.variable(0)
         with self._each_square(first, count) as (k, image, top, left):
             self.pixels.point_at(image, top, left)
+            evenness = Evenness(self.pixels, self.ending, self.node)
             with f.loop(0, frame.size(self.inputs), self.lanes) as c:
                 lanes = self.ending.lanes(self.inputs, c)
-                place = self.transformed.at(k * frame.size(self.padded_inputs) + c)
-                columns = [_to_points([self.pixels.load(i, j, lanes) for i in range(span)]) for j in range(span)]
+                place = self.transformed.at(rows.get() * frame.size(self.padded_inputs) + c)
+                columns = []
+                for j in range(span):
+                    column = [self.pixels.load(i, j, lanes) for i in range(span)]
+                    evenness.include(column)
+                    columns.append(_to_points(column))
                 for row in zip(*columns, strict=True):
                     for value in _to_points(row):
                         f.store(value, place)
                         place = place.at(self.input_stride)
+            is_even = evenness.holds(top, left)
+            f.store(is_even.resize("i8", signed=False), self.is_even.at(k, "i8"))
+            rows.set(rows.get() + is_even.resize("i64", signed=False))
+        return rows.get()
 
     def _multiply(self, count: Register, panel: Register) -> None:
         frame, f = self.frame, self.f
@@ -111,32 +128,58 @@ class _Generator:
 
                 by_height(f, count - row, heights_up_to(self.height), tile)
 
-    def _transform_sums(self, first: Register, count: Register, channel: Register) -> None:
-        frame, f, side, span = self.frame, self.f, self.node.side, self.span
-        kept = f.stack(4 * side * side * self.lanes)
+    def _finish_squares(self, first: Register, count: Register, panel: Register, is_trained: Register) -> None:
+        frame, f, side = self.frame, self.f, self.node.side
+        totals, channel = f.stack(4 * side * side * self.width), panel * self.width
         width = f.minimum(frame.size(self.outputs) - channel, self.width)
         rows, columns = map(frame.size, self.node.extents[2:])
-        with self._each_square(first, count) as (k, image, top, left), f.loop(0, width, self.lanes) as j:
-            place, halves = self.sums.at(k * self.width + j), []
-            for _ in range(span):
-                line = []
-                for _ in range(span):
-                    line.append(f.load(place, lanes=self.lanes))
-                    place = place.at(self.sum_stride)
-                halves.append(_from_points(line))
-            poison = f.constant(0.0, "float", self.lanes)
-            for x, column in enumerate(zip(*halves, strict=True)):
-                for y, value in enumerate(_from_points(column)):
-                    f.store(value, kept.at((y * side + x) * self.lanes))
-                    poison = value if x == y == 0 else poison + value
-            self.poison.set(f.fma(poison, 0.0, self.poison.get()))
-            with (
-                self.ending.channels(image, self.ending.lanes(self.outputs, channel + j)),
-                f.loop(0, f.minimum(rows - top, side)) as i,
-                f.loop(0, f.minimum(columns - left, side)) as offset,
-            ):
-                total = f.load(kept.at((i * side + offset) * self.lanes), lanes=self.lanes)
-                self.ending.store(top + i, left + offset, total)
+        sums = f.variable(self.sums)
+        with self._each_square(first, count) as (k, image, top, left):
+            has_sums = f.select(is_trained, ~f.load(self.is_even.at(k, "i8"), "i8").equals(0), 0)
+            with f.when(~has_sums):
+                self.pixels.point_at(image, top, left)
+                self._sum_plainly(panel, totals)
+            with f.loop(0, width, self.lanes) as j:
+                with f.when(has_sums):
+                    self._transform_sums(sums.get().at(j), totals.at(j))
+                with (
+                    self.ending.channels(image, self.ending.lanes(self.outputs, channel + j)),
+                    f.loop(0, f.minimum(rows - top, side)) as y,
+                    f.loop(0, f.minimum(columns - left, side)) as x,
+                ):
+                    total = f.load(totals.at((y * side + x) * self.width + j), lanes=self.lanes)
+                    self.ending.store(top + y, left + x, total)
+            sums.set(sums.get().at(f.select(has_sums, self.width, 0)))
+
+    def _transform_sums(self, place: Register, totals: Register) -> None:
+        f, halves = self.f, []
+        for _ in range(self.span):
+            line = []
+            for _ in range(self.span):
+                line.append(f.load(place, lanes=self.lanes))
+                place = place.at(self.sum_stride)
+            halves.append(_from_points(line))
+        for x, column in enumerate(zip(*halves, strict=True)):
+            for y, value in enumerate(_from_points(column)):
+                f.store(value, totals.at((y * self.node.side + x) * self.width))
+
+    def _sum_plainly(self, panel: Register, totals: Register) -> None:
+        """Sums the square that `pixels` points at, one tap at a time. A tile is one or two of its rows."""
+        frame, f, side = self.frame, self.f, self.node.side
+        size, rows = frame.size(self.inputs * self.width), 2 if 2 * side <= self.height else 1
+        with f.loop(0, side * side * self.width, self.lanes) as j:
+            f.store(f.constant(0.0, "float", self.lanes), totals.at(j))
+        with f.loop(0, 9) as tap:
+            taps = frame.pointer(self.node.taps).at((panel * 9 + tap) * size)
+            ahead = Ahead(taps.at(size), f.constant(side // rows), 4 * self.width)
+            with f.loop(0, side, rows) as top:
+                sums = Sums(f, rows * side, self.node.tile.vectors, self.lanes)
+                places = itertools.product(range(rows), range(side))
+                starts = [self.pixels.address(tap // 3 + top + y, tap % 3 + x) for y, x in places]
+                sums.add_products(starts, f.constant(1), taps, Steps(0, frame.size(self.inputs), 1, ahead))
+                own = totals.at(top * (side * self.width))
+                sums.add(own, self.width)
+                sums.store(own, self.width)
 
 
 def _to_points(d: Line) -> list[Register]:

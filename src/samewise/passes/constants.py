@@ -6,7 +6,6 @@ from samewise.ir.elements import Tensor
 from samewise.ir.expr import Term
 from samewise.ir.graph import DataCheck, Definition, Graph, Node, Update
 from samewise.ir.rewriting import symbols
-from samewise.ir.tiled import Winograd
 
 
 def constant_tensors(graph: Graph) -> set[Tensor]:
@@ -14,7 +13,7 @@ def constant_tensors(graph: Graph) -> set[Tensor]:
     found = set(graph.constants)
     fresh = {*graph.escaping, *(node.failed for node in graph.nodes if isinstance(node, DataCheck))}
     for node in graph.nodes:
-        if not isinstance(node, Definition) or isinstance(node, Winograd) or node.output in fresh:
+        if not isinstance(node, Definition) or node.output in fresh:
             continue
         if found.issuperset(node.inputs) and not symbols(*_sizes(node)):
             found.add(node.output)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from samewise.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from samewise.ir.dtypes import FLOAT32, FLOAT64
 from samewise.ir.elements import Tensor, load, reduce, when
 from samewise.ir.expr import Expr, Shape, Term, axes, variable
-from samewise.ir.graph import Convolution, DataCheck, Failure, Reason
+from samewise.ir.graph import Convolution
 from samewise.ir.layout import channels_last, lies_in
 from samewise.ir.scalars import all_of, cast, inside
 from samewise.ir.tiled import Depthwise, Product, Winograd
 from samewise.ir.winograd import filter_transform
 from samewise.passes.tiling import Epilogue, Scheduler
 from samewise.passes.tiling_products import FEWEST_COLUMNS
+from samewise.passes.trained_filters import looks_trained
 
 # With fewer input channels than this, one tap is too little work for the pointers that it loads.
 _FEWEST_CHANNELS = 8
@@ -138,8 +139,7 @@ def _depthwise(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> N
 def _suits_winograd(scheduler: Scheduler, node: Convolution) -> bool:
     outputs, inputs, *kernel = node.weight.shape
     return (
-        not scheduler.general
-        and (kernel, node.stride, node.dilation, node.groups) == ([3, 3], (1, 1), (1, 1), 1)
+        (kernel, node.stride, node.dilation, node.groups) == ([3, 3], (1, 1), (1, 1), 1)
         and min(outputs, inputs) >= _FEWEST_WINOGRAD_CHANNELS
         and node.weight in scheduler.constants
         and node.input not in scheduler.constants
@@ -154,22 +154,22 @@ def _winograd(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> No
     width = tile.vectors * scheduler.target.lanes
     transform, panels = scheduler.table(filter_transform(side)), -(-outputs // width)
 
-    def packed(panel: Term, c: Term, i: Term, j: Term, lane: Term) -> Term:
-        return when(panel * width + lane < outputs, node.weight[panel * width + lane, c, i, j], 0)
+    def packed(panel: Term, tap: Term, c: Term, lane: Term) -> Term:
+        return when(panel * width + lane < outputs, node.weight[panel * width + lane, c, tap // 3, tap % 3], 0)
 
-    taps = scheduler.compute(node, (panels, inputs, 3, 3, width), packed)
+    taps = scheduler.compute(node, (panels, 9, inputs, width), packed)
 
     def at_point(panel: Term, point: Term, c: Term, lane: Term) -> Term:
         def term(i: Term, j: Term) -> Term:
-            return transform[point // span, i] * transform[point % span, j] * cast(taps[panel, c, i, j, lane], FLOAT64)
+            weight = cast(taps[panel, i * 3 + j, c, lane], FLOAT64)
+            return transform[point // span, i] * transform[point % span, j] * weight
 
         return cast(reduce("sum", (3, 3), term), FLOAT32)
 
     filters = scheduler.compute(node, (panels, span * span, inputs, width), at_point)
-    spoiled = Tensor(f"{node.output.name}.spoiled", BOOL, ())
-    parts: tuple[Any, ...] = (*_window(scheduler, node, epilogue), filters, side, tile, spoiled)
+    is_trained = looks_trained(scheduler, node, taps)
+    parts: tuple[Any, ...] = (*_window(scheduler, node, epilogue), filters, side, tile, taps, is_trained)
     scheduler.nodes.append(Winograd(*parts, origins=epilogue.origins))
-    scheduler.nodes.append(DataCheck(spoiled, Reason(Failure.ASSUMPTION, -1, node.origins[0]), origins=node.origins))
 
 
 def _variables(*indices: Term) -> tuple[Expr, ...]:
