@@ -19,7 +19,8 @@ def embeddings(hidden_states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.normalize((hidden_states * mask.unsqueeze(-1)).sum(dim=1))
 
 
-tokenizer, model = AutoTokenizer.from_pretrained(NAME), AutoModel.from_pretrained(NAME).eval()
+tokenizer = AutoTokenizer.from_pretrained(NAME, trust_remote_code=False)
+model = AutoModel.from_pretrained(NAME, trust_remote_code=False).eval()
 example = tokenizer(["One example is enough."], return_tensors="pt")
 fast = samewise.compile(model, (), example_kwargs=dict(example), fallback=False)
 

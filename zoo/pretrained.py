@@ -33,7 +33,7 @@ def build(name: str, is_small: bool) -> Subject:
     import transformers
 
     model_class, calls = _MODELS[name]
-    model = getattr(transformers, model_class).from_pretrained(name).eval()
+    model = getattr(transformers, model_class).from_pretrained(name, trust_remote_code=False).eval()
     example, *others = (Call(kwargs=dict(each)) for each in calls(name, model))
     return Subject(model, example, others)
 
@@ -41,7 +41,7 @@ def build(name: str, is_small: bool) -> Subject:
 def _text(name: str, model: Any) -> list[Any]:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return [tokenizer(texts, padding=True, return_tensors="pt") for texts in _TEXTS]
 
@@ -83,7 +83,7 @@ def _recordings() -> list[np.ndarray]:
 def _speech(name: str, model: Any) -> list[Any]:
     from transformers import AutoFeatureExtractor
 
-    extract, clips = AutoFeatureExtractor.from_pretrained(name), _recordings()
+    extract, clips = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False), _recordings()
     padding = "max_length" if model.config.is_encoder_decoder else True
     batches = [[np.concatenate(clips)], clips[:2], clips[2:]]
     return [extract(batch, sampling_rate=_RATE, padding=padding, return_tensors="pt") for batch in batches]
@@ -92,7 +92,8 @@ def _speech(name: str, model: Any) -> list[Any]:
 def _speech_to_text(name: str, model: Any) -> list[Any]:
     from transformers import AutoTokenizer
 
-    tokens = AutoTokenizer.from_pretrained(name)(" Front center, front left", return_tensors="pt").input_ids
+    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokens = tokenizer(" Front center, front left", return_tensors="pt").input_ids
     return [
         {**each, "decoder_input_ids": tokens[:, :length].repeat(len(each.input_features), 1)}
         for each, length in zip(_speech(name, model), (7, 4, 1), strict=True)

@@ -1,5 +1,6 @@
 """Each kind of MODEL, through compile, explain and bench."""
 
+import json
 import subprocess
 import sys
 import time
@@ -60,6 +61,37 @@ def test_hugging_face(models, command):
     np.savez("words.npz", **words)
     command("run m.samewise words.npz -o out")
     torch.testing.assert_close(torch.from_numpy(np.load("out/words.npz")["logits"]), model(**words).logits)
+
+
+def test_hugging_face_checkpoint_in_bfloat16_is_built_in_float32(models, command):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 30, "d_model": 16, "num_layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    # Its table of positions is computed, and is not in the checkpoint.
+    transformers.XGLMForCausalLM(transformers.XGLMConfig(**sizes)).bfloat16().save_pretrained("tiny")
+    command("compile hf:tiny -o m.samewise")
+    model = transformers.XGLMForCausalLM.from_pretrained("tiny", dtype=torch.float32)
+    words = {"input_ids": torch.randint(30, (2, 9)), "attention_mask": torch.ones(2, 9, dtype=torch.int64)}
+    torch.testing.assert_close(samewise.load("m.samewise")(**words)["logits"], model(**words).logits)
+
+
+@pytest.mark.parametrize("name", ["BertWithOwnHead", "pipeline"])
+def test_hugging_face_class_that_transformers_lacks_is_refused(name, models, command):
+    pytest.importorskip("transformers").BertConfig(architectures=[name]).save_pretrained("tiny")
+    assert f"was saved from {name}" in command("compile hf:tiny --untrained -o m.samewise", 1)["error"]
+
+
+@pytest.mark.parametrize("flags", ["", "--untrained"])
+def test_hugging_face_never_offers_to_run_a_checkpoints_code(flags, models, command, monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr("builtins.input", lambda *_: "y")
+    Path("tiny").mkdir()
+    # transformers has a configuration of this type, and no model for it.
+    config = {"model_type": "encoder-decoder", "auto_map": {"AutoModel": "own.Model"}}
+    config["encoder"] = config["decoder"] = {"model_type": "bert"}
+    Path("tiny/config.json").write_text(json.dumps(config))
+    Path("tiny/own.py").write_text("open('ran', 'w').close()")
+    assert "trust_remote_code" in command(f"compile hf:tiny {flags} -o m.samewise", 1)["error"]
+    assert not Path("ran").exists()
 
 
 def test_bench(models, command):

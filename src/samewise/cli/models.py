@@ -139,14 +139,29 @@ def _from_hugging_face(name: str, untrained: bool) -> Source:
     transformers = _require("transformers", "transformers")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     config.use_cache = False
-    # The class that the checkpoint was saved from has its head, which AutoModel would leave out.
-    kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-    if untrained:
-        model = kind.from_config(config) if kind is transformers.AutoModel else kind(config)
+    kind = _saved_class(transformers, config, name)
+    if not untrained:
+        # Casting afterwards would be too late for the tables that a model computes in its dtype as it is built.
+        model = kind.from_pretrained(name, config=config, dtype=torch.float32, trust_remote_code=False)
+    elif kind is transformers.AutoModel:
+        model = kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
     else:
-        model = kind.from_pretrained(name, config=config)
+        model = kind(config)
     example = {key: torch.from_numpy(filled(*each)) for key, each in _inputs_of(model.main_input_name, config).items()}
     return Source(model.float().eval(), (), example)
+
+
+def _saved_class(transformers: Any, config: Any, name: str) -> Any:
+    """The class that the checkpoint was saved from. It has the head, which AutoModel would leave out."""
+    if not config.architectures:
+        return transformers.AutoModel
+    kind = getattr(transformers, config.architectures[0], None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        raise CommandError(
+            f"{name} was saved from {config.architectures[0]}, which is no model of transformers "
+            f"{transformers.__version__}: load it in a function of your own, and pass that as file.py:function"
+        )
+    return kind
 
 
 def _inputs_of(main_input: str, config: Any) -> dict[str, tuple[tuple[int, ...], str]]:
