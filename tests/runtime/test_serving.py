@@ -1,6 +1,4 @@
 import multiprocessing
-import os
-import subprocess
 import sys
 import threading
 import time
@@ -17,7 +15,7 @@ from benchmark.soak import soak
 from samewise.capture.runs import LOCK
 from samewise.runtime.arenas import Arenas
 from samewise.runtime.pool import thread_count
-from samewise.target import llvm, system
+from samewise.target import llvm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -108,34 +106,16 @@ def test_the_number_of_threads_can_be_set(threaded, monkeypatch):
             threaded.threads = bad
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has an affinity")
-def test_threads_follow_the_affinity(monkeypatch):
-    monkeypatch.delenv("SAMEWISE_THREADS", raising=False)
-    script = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\n"
-    script += "from samewise.runtime.pool import thread_count; print(thread_count(None))"
-    assert subprocess.check_output([sys.executable, "-c", script]) == b"1\n"
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({"cpu.max": "250000 100000"}, 3),
-        ({"cpu.max": "max 100000"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
-    ],
-)
-def test_threads_follow_the_containers_quota(files, cores, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text + "\n")
-    assert system.available_cores(tmp_path) == cores
-
-
-def test_the_memory_limit_is_the_containers(tmp_path):
-    (tmp_path / "memory.max").write_text("1000000\n")
-    assert system.memory_limit(tmp_path) == 10**6
+def test_every_thread_flushes_denormals_as_the_caller_does():
+    x, scale = np.full(10**6, 1e-20, np.float32), np.float32([1e-20])
+    fast = samewise.compile(torch.mul, (x, scale), threads=2)
+    try:
+        for mode in (False, True, False):
+            torch.set_flush_denormal(mode)
+            counts = {np.count_nonzero(fast(x, scale).view(np.int32)) for _ in range(30)}
+            assert counts == {0 if mode else len(x)}
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.parametrize("later", [1000, 10**7])

@@ -14,7 +14,7 @@ import threading
 
 from samewise.runtime import code
 from samewise.runtime.memory import allocate
-from samewise.target import system
+from samewise.target import affinity, system
 from samewise.target.builder import Function, Register, module
 from samewise.target.cpu import TARGETS, Target, runnable_targets
 
@@ -24,25 +24,16 @@ FUNCTION, ARGUMENTS, TASKS, CHUNK, SCRATCH, SCRATCH_STRIDE, ENTRY = range(7)
 ABSOLUTE, ARENA, POOL, FIRST_TENSOR = range(4)
 
 # Words of a pool. What different threads write lies in different cache lines.
-_THREADS, _SLEEPERS, _IS_BUSY, _JOB, _BASES, _DONE, _MUTEX, _WAKE, _RANGES, _RANGE_STRIDE = (
-    0,
-    1,
-    8,
-    16,
-    17,
-    32,
-    48,
-    64,
-    80,
-    16,
-)
+_THREADS, _SLEEPERS, _IS_BUSY = 0, 1, 8
+_JOB, _BASES, _FLOAT_MODE = 16, 17, 18
+_DONE, _MUTEX, _WAKE, _RANGES, _RANGE_STRIDE = 32, 48, 64, 80, 16
 # Rounds of waiting before a thread sleeps: under a millisecond between calls, and longer within one.
 _IDLE_SPINS, _BUSY_SPINS = 1 << 13, 1 << 19
 _YIELD_EVERY = 1 << 10
 
 
 def driver_text(target: Target) -> str:
-    return module(_take_chunks(), _worker(target), _run(target))
+    return module(_take_chunks(target), _worker(target), _run(target))
 
 
 def _read(pointer: Register, order: str = "acquire") -> Register:
@@ -71,6 +62,23 @@ def _relax(f: Function, target: Target, spins: Register) -> None:
         f.call("sched_yield", [], "i32")
 
 
+def _save_float_mode(place: Register, target: Target) -> None:
+    """Stores the thread's own flags for rounding and for flushing denormals to zero."""
+    f = place.function
+    if target.architecture == "x86_64":
+        f.call("llvm.x86.sse.stmxcsr", [place])
+    else:
+        f.store(f.call("llvm.aarch64.get.fpcr", [], "i64"), place)
+
+
+def _adopt_float_mode(place: Register, target: Target) -> None:
+    f = place.function
+    if target.architecture == "x86_64":
+        f.call("llvm.x86.sse.ldmxcsr", [place])
+    else:
+        f.call("llvm.aarch64.set.fpcr", [f.load(place, "i64")])
+
+
 def _call(entry: Register, bases: Register, thread: Register | int, first: Register, last: Register) -> None:
     f = entry.function
     kernel, arguments = (f.load(_word(entry, position), "ptr") for position in (FUNCTION, ARGUMENTS))
@@ -83,7 +91,7 @@ def _has_chunks(word: Register) -> Register:
     return (word & 0xFFFFFFFF) < word.function.binary("lshr", word, 32)
 
 
-def _take_chunks() -> Function:
+def _take_chunks(target: Target) -> Function:
     f = Function("take_chunks", ["ptr", "i64"], linkage="internal")
     pool, thread = f.parameters
     threads, done = f.load(_word(pool, _THREADS), "i64"), f.variable(0)
@@ -95,6 +103,9 @@ def _take_chunks() -> Function:
         taken = f.select(is_own, word + 1, word - (1 << 32))
         outcome = f.emit(f"cmpxchg {place}, {word}, {taken} acquire monotonic", "{i64, i1}")
         with f.when(f.emit(f"extractvalue {outcome}, 1", "i1")):
+            # A result must not depend on which thread computes it.
+            with f.when((thread > 0) & done.get().equals(0)):
+                _adopt_float_mode(_word(pool, _FLOAT_MODE), target)
             entry = f.load(_word(pool, _JOB), "ptr")
             tasks, chunk = (f.load(_word(entry, position), "i64") for position in (TASKS, CHUNK))
             first = f.select(is_own, word & 0xFFFFFFFF, f.binary("lshr", taken, 32)) * chunk
@@ -147,6 +158,7 @@ def _run(target: Target) -> Function:
             threads, chunks = f.load(_word(pool, _THREADS), "i64"), (tasks + chunk - 1) // chunk
             f.store(entry, _word(pool, _JOB))
             f.store(bases, _word(pool, _BASES))
+            _save_float_mode(_word(pool, _FLOAT_MODE), target)
             _write(_word(pool, _DONE), 0)
             with f.loop(0, threads) as thread:
                 start, end = ((chunks * (thread + j) + threads - 1) // threads for j in (0, 1))
@@ -185,7 +197,7 @@ class Driver:
     def pool(self, threads: int) -> int:
         """The address of a pool. Its threads live as long as the process."""
         if threads not in self._pools:
-            with self._lock:
+            with self._lock, affinity.unpinned():
                 self._pools[threads] = self._pools.get(threads) or self._start(threads)
         return self._pools[threads]
 
