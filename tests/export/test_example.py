@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import samewise
 from samewise.cli import main
+from samewise.export.interface import Status
 from samewise.target.cpu import runnable_targets
 
 SOURCE = Path(__file__).parents[2] / "examples" / "classify.c"
@@ -47,6 +48,19 @@ def saved(tmp_path_factory):
     return model, path
 
 
+def build(path, target, compiler, folder):
+    assert main(["export-c", str(path), "-o", str(folder), "--target", target]) == 0
+    strict = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
+    files = [SOURCE, "model.o", "-I.", "-lm", "-lpthread", "-o", "classify"]
+    subprocess.run([*compiler, *strict, *files], cwd=folder, check=True)
+
+
+def classified(image, emulator, folder):
+    image.numpy().tofile(folder / "image.f32")
+    command = [*emulator, "./classify", "model.weights", "image.f32", *map(str, image.shape[2:])]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
+
+
 def tools_for(target):
     """The compiler's command, and what runs the program."""
     if target in runnable_targets():
@@ -63,26 +77,30 @@ def tools_for(target):
 @pytest.mark.parametrize("target", ["avx512", "avx2", "neon"])
 def test_c_gets_eagers_results_and_an_error_code(target, saved, tmp_path):
     (compiler, emulator), (model, path) = tools_for(target), saved
-    assert main(["export-c", str(path), "-o", str(tmp_path), "--target", target]) == 0
-    strict = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
-    files = [SOURCE, "model.o", "-I.", "-lm", "-lpthread", "-o", "classify"]
-    subprocess.run([*compiler, *strict, *files], cwd=tmp_path, check=True)
-
-    def classify(image):
-        image.numpy().tofile(tmp_path / "image.f32")
-        command = [*emulator, "./classify", "model.weights", "image.f32", *map(str, image.shape[2:])]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-
+    build(path, target, compiler, tmp_path)
     for size in ((60, 60), (37, 83), (5, 5)):
         image = torch.randn(1, 3, *size)
         image[0, 0, 1, 1] = 300  # Winograd's kernel sums the squares around it the plain way.
-        done = classify(image)
+        done = classified(image, emulator, tmp_path)
         assert done.returncode == 0, done.stderr
         np.testing.assert_allclose(np.array(done.stdout.split(), np.float32), model(image)[0].detach(), 1e-4, 1e-6)
 
     with pytest.raises(RuntimeError):
         model(too_small := torch.randn(1, 3, 4, 60))
-    done = classify(too_small)
+    done = classified(too_small, emulator, tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
     assert "RuntimeError" in done.stderr
     assert "test_example.py" in done.stderr
+
+
+@pytest.mark.skipif(not (shutil.which("qemu-x86_64") and "avx2" in runnable_targets()), reason="needs x86 and qemu")
+@pytest.mark.parametrize(
+    ("target", "lesser"),
+    [("avx2", ["core2duo", "SandyBridge", "Haswell,-fma", "Haswell,-xsave"]), ("avx512", ["core2duo", "Haswell"])],
+)
+def test_a_lesser_cpu_is_refused(target, lesser, saved, tmp_path):
+    build(saved[1], target, ["cc"], tmp_path)
+    for cpu in lesser:
+        done = classified(torch.randn(1, 3, 9, 9), ["qemu-x86_64", "-cpu", cpu], tmp_path)
+        assert done.returncode == Status.BAD_CPU, cpu
+        assert f"this CPU cannot run code for {target}" in done.stderr

@@ -23,7 +23,8 @@ def entry_functions(
         for k, path in enumerate(paths)
     ]
     run = _run_function(name, variants, paths)
-    return [open_function(name, weights), run, close_function(name)], [each for own in variants for each in own]
+    public = [open_function(name, weights, target), run, close_function(name)]
+    return public, [each for own in variants for each in own]
 
 
 def _run_function(name: str, variants: Sequence[Sequence[Routine]], paths: Sequence[CodePath]) -> Routine:

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+from samewise.export.cpu_check import require_cpu
 from samewise.export.interface import MAX_THREADS, Status
 from samewise.export.native import Routine
 from samewise.export.weights import Weights
 from samewise.runtime import pool
 from samewise.runtime.memory import LINE
 from samewise.target.builder import Function, Register
+from samewise.target.cpu import Target
 
 # The words of a model. The weights follow in the same block, and the buffers that it writes are among them.
 WEIGHTS, THREADS, POOL, ARENA, MUTEX = range(5)
 _HEAD_BYTES = 2 * LINE
 
 
-def open_function(name: str, weights: Weights) -> Routine:
+def open_function(name: str, weights: Weights, target: Target) -> Routine:
     f = Routine(f"{name}_open", ["ptr", "i32", "ptr"])
     path, threads, result, _ = f.parameters
     file, block = f.variable(f.null), f.variable(f.null)
     f.require(~result.equals(f.null), Status.BAD_INPUT, "the place for the model is NULL")
     f.store(f.null, result)
+    require_cpu(f, target)
     f.require(~path.equals(f.null), Status.BAD_INPUT, "the path is NULL")
     f.require((threads >= 1) & (threads <= MAX_THREADS), Status.BAD_INPUT, f"threads must be from 1 to {MAX_THREADS}")
     file.set(f.call("fopen", [path, f.string("rb")], "ptr"))

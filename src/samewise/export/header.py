@@ -16,6 +16,7 @@ _MEANINGS = {
     Status.NOT_SAVED: "the model was not saved for these dtypes or ranks, or for this path of its Python",
     Status.NO_MEMORY: "",
     Status.BAD_WEIGHTS: "the file cannot be read, is damaged, or is of another export",
+    Status.BAD_CPU: "this CPU lacks instructions that the model was exported for",
 }
 
 

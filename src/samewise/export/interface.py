@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
     NOT_SAVED = 2
     NO_MEMORY = 3
     BAD_WEIGHTS = 4
+    BAD_CPU = 5
     # These two pass between the functions of an object file, and never reach its caller.
     OTHER_SIGNATURE = 101
     NEEDS_GENERAL = 102
