@@ -1,9 +1,12 @@
 """The C interface, through a shared library and ctypes."""
 
 import ctypes
+import multiprocessing
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -160,6 +163,23 @@ def test_threads_bad_indices_and_bad_weights(tmp_path):
     assert exported.open(tmp_path / "missing") == Status.BAD_WEIGHTS
     assert exported.open(tmp_path / "net.weights", threads=0) == Status.BAD_INPUT
     assert exported(torch.tensor([[1]])) == (Status.BAD_INPUT, "the model is NULL")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_of_fork_starts_its_own_threads(tmp_path):
+    exported, x = Exported(tmp_path, torch.exp, (torch.zeros(2),)), np.zeros(10**6, np.float32)
+    exported(x)
+
+    def threads_after_a_call():
+        assert (exported(x)[0].numpy() == 1).all()
+        sys.exit(len(list(Path("/proc/self/task").iterdir())))
+
+    child = multiprocessing.get_context("fork").Process(target=threads_after_a_call)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 2
 
 
 def test_names_stay_text_in_the_header(tmp_path):

@@ -17,6 +17,7 @@ from samewise.export.native import Routine
 from samewise.export.planning import Planner
 from samewise.export.programs import CodePath, ExportedProgram, type_of
 from samewise.export.sizes import Sizes
+from samewise.export.threads import pool_for
 from samewise.export.weights import Weights
 from samewise.ir.dtypes import BOOL, DType
 from samewise.ir.elements import Tensor
@@ -139,7 +140,7 @@ class ProgramWriter:
             used = [each for kernel in segment.kernels for each in kernel.parameters if isinstance(each, Tensor)]
             offsets = {tensor: self._weights.offset_of(constants[tensor]) for tensor in used if tensor in constants}
             planner = Planner(self._sizes, segment, offsets, Evaluator(self._graph.example))
-            outside, helpers = list(map(self._pointer, segment.outside)), f.word(self._model, handle.POOL, "ptr")
+            outside, helpers = list(map(self._pointer, segment.outside)), pool_for(f, self._sizes(THREADS))
             arena = planner.run(outside, self._constants, helpers, self._workspace, self._reserve)
             for check in segment.checks:
                 self._require(f.load(arena.at(segment.flags[check.failed], "i8"), "i8").equals(0), check)

@@ -9,6 +9,7 @@ from samewise.export.handle import MUTEX, close_function, open_function
 from samewise.export.interface import DATA, TENSOR_WORDS, Status
 from samewise.export.native import Routine
 from samewise.export.programs import CodePath
+from samewise.export.threads import pool_functions
 from samewise.export.weights import Weights
 from samewise.target.builder import Function
 from samewise.target.cpu import Target
@@ -16,7 +17,7 @@ from samewise.target.cpu import Target
 
 def entry_functions(
     name: str, paths: Sequence[CodePath], weights: Weights, target: Target
-) -> tuple[list[Function], list[Routine]]:
+) -> tuple[list[Function], list[Function]]:
     """The functions of the header, and those that they call. `weights` gains all that they read."""
     variants = [
         [ProgramWriter(f"program.{k}.{j}", path, each, weights, target).write() for j, each in enumerate(path.programs)]
@@ -24,7 +25,7 @@ def entry_functions(
     ]
     run = _run_function(name, variants, paths)
     public = [open_function(name, weights, target), run, close_function(name)]
-    return public, [each for own in variants for each in own]
+    return public, [*(each for own in variants for each in own), *pool_functions()]
 
 
 def _run_function(name: str, variants: Sequence[Sequence[Routine]], paths: Sequence[CodePath]) -> Routine:

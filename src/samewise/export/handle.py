@@ -1,4 +1,4 @@
-"""`NAME_open` and `NAME_close`: the weights in memory, and the threads."""
+"""`NAME_open` and `NAME_close`: the weights in memory."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ from samewise.export.cpu_check import require_cpu
 from samewise.export.interface import MAX_THREADS, Status
 from samewise.export.native import Routine
 from samewise.export.weights import Weights
-from samewise.runtime import pool
 from samewise.runtime.memory import LINE
 from samewise.target.builder import Function, Register
 from samewise.target.cpu import Target
 
 # The words of a model. The weights follow in the same block, and the buffers that it writes are among them.
-WEIGHTS, THREADS, POOL, ARENA, MUTEX = range(5)
+WEIGHTS, THREADS, ARENA, MUTEX = range(4)
 _HEAD_BYTES = 2 * LINE
 
 
@@ -37,7 +36,7 @@ def open_function(name: str, weights: Weights, target: Target) -> Routine:
         checksum.set(checksum.get() + f.word(contents, k) * (k * 2 + 1))
     f.require(checksum.get().equals(weights.checksum), Status.BAD_WEIGHTS, foreign)
     threads = threads.resize("i64")
-    for position, value in {WEIGHTS: contents, THREADS: threads, POOL: _pool(f, threads), ARENA: f.null}.items():
+    for position, value in {WEIGHTS: contents, THREADS: threads, ARENA: f.null}.items():
         f.set_word(model, position, value)
     f.call("pthread_mutex_init", [model.at(MUTEX, "i64"), f.null], "i32")
     f.store(model, result)
@@ -48,28 +47,6 @@ def open_function(name: str, weights: Weights, target: Target) -> Routine:
         f.call("fclose", [file.get()], "i32")
     f.leave(f.status.get())
     return f
-
-
-def _pool(f: Routine, threads: Register) -> Register:
-    """As `Driver.pool`: one for each number of threads, which lives as long as the process."""
-    f.declarations[f"@pools = private global [{MAX_THREADS + 1} x ptr] zeroinitializer, align 8"] = None
-    place = Register(f, "@pools", "ptr").at(threads, "ptr")
-    size = (threads * pool._RANGE_STRIDE + pool._RANGES) * 8
-    words = f.allocate(size)
-    f.clear(words, size)
-    f.set_word(words, pool._THREADS, threads)
-    f.call("pthread_mutex_init", [words.at(pool._MUTEX, "i64"), f.null], "i32")
-    f.call("pthread_cond_init", [words.at(pool._WAKE, "i64"), f.null], "i32")
-    outcome = f.emit(f"cmpxchg {place}, {f.null}, {words} acq_rel acquire", "{ptr, i1}")
-    is_new, earlier = f.emit(f"extractvalue {outcome}, 1", "i1"), f.emit(f"extractvalue {outcome}, 0", "ptr")
-    worker = Register(f, f.function_named("samewise_worker", "ptr (ptr)"), "ptr")
-    with f.when(is_new), f.loop(1, threads) as thread:
-        own = words.at(thread * pool._RANGE_STRIDE + pool._RANGES, "i64")
-        f.set_word(own, 1, words)
-        f.set_word(own, 2, thread)
-        f.call("pthread_create", [f.stack(8), f.null, worker, own], "i32")
-    f.free(f.select(is_new, f.null, words))
-    return f.select(is_new, words, earlier)
 
 
 def close_function(name: str) -> Function:

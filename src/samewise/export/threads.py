@@ -1,0 +1,67 @@
+"""An export's pools: as in `Driver.pool`, one for each number of threads, which lives as long as the process."""
+
+from __future__ import annotations
+
+from samewise.export.interface import MAX_THREADS, Status
+from samewise.export.native import Routine
+from samewise.runtime import pool
+from samewise.target.builder import Function, Register
+
+_POOLS = f"@pools = private global [{MAX_THREADS + 1} x ptr] zeroinitializer, align 8"
+
+
+def pool_for(f: Routine, threads: Register) -> Register:
+    """Starts the pool if this process has none."""
+    place = _pools(f).at(threads, "ptr")
+    with f.when(_read(place).equals(f.null)):
+        status = f.invoke("@start_pool", [threads, f.null], "i32")
+        f.require(status.equals(Status.OK), Status.NO_MEMORY, "out of memory")
+    return _read(place)
+
+
+def pool_functions() -> list[Function]:
+    """Those that `pool_for` needs in its module."""
+    return [_start_pool(), _forget_pools()]
+
+
+def _pools(f: Function) -> Register:
+    f.declarations[_POOLS] = None
+    return Register(f, "@pools", "ptr")
+
+
+def _read(place: Register) -> Register:
+    return place.function.emit(f"load atomic ptr, {place} acquire, align 8", "ptr")
+
+
+def _start_pool() -> Routine:
+    f = Routine("start_pool", ["i64"])
+    threads, _ = f.parameters
+    registered = f.call("pthread_atfork", [f.null, f.null, Register(f, "@forget_pools", "ptr")], "i32")
+    f.require(registered.equals(0), Status.NO_MEMORY, "out of memory")
+    place = _pools(f).at(threads, "ptr")
+    size = (threads * pool._RANGE_STRIDE + pool._RANGES) * 8
+    words = f.allocate(size)
+    f.clear(words, size)
+    f.set_word(words, pool._THREADS, threads)
+    f.call("pthread_mutex_init", [words.at(pool._MUTEX, "i64"), f.null], "i32")
+    f.call("pthread_cond_init", [words.at(pool._WAKE, "i64"), f.null], "i32")
+    outcome = f.emit(f"cmpxchg {place}, {f.null}, {words} acq_rel acquire", "{ptr, i1}")
+    is_new = f.emit(f"extractvalue {outcome}, 1", "i1")
+    worker = Register(f, f.function_named("samewise_worker", "ptr (ptr)"), "ptr")
+    with f.when(is_new), f.loop(1, threads) as thread:
+        own = words.at(thread * pool._RANGE_STRIDE + pool._RANGES, "i64")
+        f.set_word(own, 1, words)
+        f.set_word(own, 2, thread)
+        f.call("pthread_create", [f.stack(8), f.null, worker, own], "i32")
+    f.free(f.select(is_new, f.null, words))
+    f.finish()
+    f.leave(f.status.get())
+    return f
+
+
+def _forget_pools() -> Function:
+    """Runs in the child of a `fork`, which has none of the threads, and may have a pool's lock that one held."""
+    f = Function("forget_pools", [])
+    with f.loop(0, MAX_THREADS + 1) as threads:
+        f.store(Register(f, "null", "ptr"), _pools(f).at(threads, "ptr"))
+    return f
