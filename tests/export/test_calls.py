@@ -17,6 +17,7 @@ import samewise
 from samewise.cli.calls import recordings_of
 from samewise.export import export_c
 from samewise.export.interface import DTYPE_CODES, Status
+from samewise.operators import registry
 from samewise.target.cpu import target_to_run
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -180,6 +181,27 @@ def test_a_child_of_fork_starts_its_own_threads(tmp_path):
     child.join(60)
     child.kill()
     assert child.exitcode == 2
+
+
+def test_a_rule_that_reads_out_of_bounds_is_masked(tmp_path, monkeypatch):
+    def careless(op, x):
+        return op.compute(x.shape, lambda i: x[i * 10**6] + x[i + 3 - x.shape[0]])
+
+    monkeypatch.setitem(registry._rules, "aten.neg.default", careless)
+    exported = Exported(tmp_path, lambda x: -x, (torch.ones(3),))
+    assert exported(torch.tensor([1.0, 2, 3]))[0].tolist() == [2, 2, 3]
+    assert exported(torch.tensor([1.0, 2, 3, 4, 5]))[0].tolist() == [1, 0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("offset", [1, -1])
+def test_a_result_cannot_be_a_view_of_memory_outside_its_array(offset, tmp_path, monkeypatch):
+    def careless(op, x):
+        return x.view(x.shape, lambda indices: (indices[0] + offset,))
+
+    monkeypatch.setitem(registry._rules, "aten.alias.default", careless)
+    exported = Exported(tmp_path, torch.ops.aten.alias.default, (torch.ones(3),))
+    assert exported(torch.ones(5)) == (Status.BAD_INPUT, "RuntimeError: a result reaches outside its array")
+    assert exported(torch.ones(0))[0].shape == (0,)
 
 
 def test_names_stay_text_in_the_header(tmp_path):

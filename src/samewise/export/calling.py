@@ -25,6 +25,7 @@ from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import LARGEST_SIZE, Shape, dtype_of
 from samewise.ir.graph import Alias, Condition, DataCheck, Failure, Read
 from samewise.ir.printer import formula
+from samewise.ir.scalars import all_of, any_of, equal, maximum, minimum
 from samewise.ir.trace import Slot
 from samewise.kernels import instructions
 from samewise.kernels.instructions import stored_kind
@@ -109,6 +110,7 @@ class ProgramWriter:
         for external in self._graph.externals:
             start = self._places[external.tensor] = self._pointer(external.positions[0])
             if external.positions[0] >= len(self._leaves):
+                self._require_plain(external.positions[0], "writes to")
                 continue
             argument = self._graph.arguments[external.positions[0]]
             size = self._sizes.bytes(argument.shape, external.tensor.dtype)
@@ -162,7 +164,7 @@ class ProgramWriter:
             message = located(f"{reason.error}: {reason.message.format(*shown)}", reason.origin, needs)
         else:
             message = located("this path of the model was not saved", reason.origin, needs)
-        self.f.require(holds, _STATUSES[reason.failure], message)
+        self.f.require(holds, Status.NO_MEMORY if reason.error == "MemoryError" else _STATUSES[reason.failure], message)
 
     def _reserve(self, size: Register) -> Register:
         """The model keeps one arena between calls. Its first line holds its size."""
@@ -199,7 +201,8 @@ class ProgramWriter:
             return True
         f.set_word(output, DATA, data := f.allocate(self._sizes.bytes(shape, dtype)))
         if isinstance(result, Alias):
-            self._require_plain(result.base)
+            self._require_plain(result.base, "returns a view of")
+            self._require_inside(result)
             for term in (result.offset, *result.strides):
                 self._sizes(term)
         elif not isinstance(result, Tensor | Slot):
@@ -219,11 +222,20 @@ class ProgramWriter:
         else:
             f.copy(data, self._pointer(result.number if isinstance(result, Slot) else result), size)
 
-    def _require_plain(self, base: Tensor | int) -> None:
+    def _require_inside(self, view: Alias) -> None:
+        base = view.base if isinstance(view.base, Tensor) else Slot(view.base)
+        dtype, shape = type_of(base, self._graph, self._path.recording)
+        reach = [(extent - 1) * stride for extent, stride in zip(view.shape, view.strides, strict=True)]
+        first, last = (view.offset + sum(end(each, 0) for each in reach) for end in (minimum, maximum))
+        fits = all_of(first >= 0, (last + 1) * view.dtype.itemsize <= math.prod(shape, start=dtype.itemsize))
+        holds = any_of(fits, *(equal(extent, 0) for extent in view.shape))
+        self.f.require(self._sizes(holds), Status.BAD_INPUT, "RuntimeError: a result reaches outside its array")
+
+    def _require_plain(self, base: Tensor | int, use: str) -> None:
         if isinstance(base, int) and (index := base - len(self._leaves)) >= 0:
             weight = self._path.recording.trace.weights[index]
             if weight.example.strides != _contiguous_strides(weight.example.shape):
-                raise CompileError(f"the model returns a view of {weight.name}, which is not contiguous")
+                raise CompileError(f"the model {use} {weight.name}, which is not contiguous")
 
     def _gather(
         self, cursor: Variable, source: Register, extents: Sequence[Register], strides: Sequence[Register], dtype: DType

@@ -26,6 +26,7 @@ from samewise.runtime.pool import thread_count
 from samewise.runtime.schedule import Schedule
 from samewise.runtime.trees import leaf_names
 from samewise.runtime.variant import Recording, lower_recording
+from samewise.saving.confining import confine
 from samewise.target.cpu import Target, target_to_run
 
 
@@ -33,7 +34,6 @@ class ExportedProgram:
     """Has its segments and its constants, and is never linked into this process."""
 
     def __init__(self, graph: Graph, target: Target, store: Store) -> None:
-        _require_exportable(graph)
         self.graph, host = graph, target_to_run()
         graph = optimise(graph, target, lambda *_: None)
         constant = constant_tensors(graph)
@@ -99,7 +99,7 @@ def _has_strides(recording: Recording) -> bool:
 
 
 def _path_of(recording: Recording, target: Target, store: Store) -> CodePath:
-    graph = lower_recording(recording)
+    graph = _lowered(recording)
     inputs = [
         Port(each.name, dtype if each.value is None else _number_type(each.value), each.shape)
         for each, dtype in zip(graph.arguments, graph.dtypes, strict=False)
@@ -115,7 +115,7 @@ def _path_of(recording: Recording, target: Target, store: Store) -> CodePath:
             raise CompileError(f"{port.name} has {len(port.shape)} axes, and a tensor in C has at most {MAX_RANK}")
     graphs = [graph]
     if any(isinstance(n, Condition | DataCheck) and n.reason.failure is Failure.ASSUMPTION for n in graph.nodes):
-        graphs.append(lower_recording(recording, general=True))
+        graphs.append(_lowered(recording, general=True))
     return CodePath(
         recording, tuple(ExportedProgram(each, target, store) for each in graphs), tuple(inputs), tuple(outputs)
     )
@@ -134,7 +134,10 @@ def _number_type(number: Any) -> DType:
     return INT64 if dtype_of(number) is INDEX else dtype_of(number)
 
 
-def _require_exportable(graph: Graph) -> None:
+def _lowered(recording: Recording, general: bool = False) -> Graph:
+    """As a loaded model does it: whatever the file says, the program stays inside its tensors."""
+    graph = lower_recording(recording, general=general)
     for node in graph.nodes:
         if isinstance(node, Fallback):
             raise CompileError(located(f"{node.step.operator} needs PyTorch: {node.why}", node.step.origin))
+    return confine(graph)
