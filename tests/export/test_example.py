@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,10 @@ from samewise.export.interface import Status
 from samewise.target.cpu import runnable_targets
 
 SOURCE = Path(__file__).parents[2] / "examples" / "classify.c"
+
+emulates_x86 = pytest.mark.skipif(
+    not (shutil.which("qemu-x86_64") and "avx2" in runnable_targets()), reason="needs AVX2 and qemu"
+)
 
 
 class Classifier(nn.Module):
@@ -48,8 +53,8 @@ def saved(tmp_path_factory):
     return model, path
 
 
-def build(path, target, compiler, folder):
-    assert main(["export-c", str(path), "-o", str(folder), "--target", target]) == 0
+def build(path, target, compiler, folder, exporter=main):
+    assert exporter(["export-c", str(path), "-o", str(folder), "--target", target]) == 0
     strict = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror"]
     files = [SOURCE, "model.o", "-I.", "-lm", "-lpthread", "-o", "classify"]
     subprocess.run([*compiler, *strict, *files], cwd=folder, check=True)
@@ -93,7 +98,7 @@ def test_c_gets_eagers_results_and_an_error_code(target, saved, tmp_path):
     assert "test_example.py" in done.stderr
 
 
-@pytest.mark.skipif(not (shutil.which("qemu-x86_64") and "avx2" in runnable_targets()), reason="needs x86 and qemu")
+@emulates_x86
 @pytest.mark.parametrize(
     ("target", "lesser"),
     [("avx2", ["core2duo", "SandyBridge", "Haswell,-fma", "Haswell,-xsave"]), ("avx512", ["core2duo", "Haswell"])],
@@ -104,3 +109,28 @@ def test_a_lesser_cpu_is_refused(target, lesser, saved, tmp_path):
         done = classified(torch.randn(1, 3, 9, 9), ["qemu-x86_64", "-cpu", cpu], tmp_path)
         assert done.returncode == Status.BAD_CPU, cpu
         assert f"this CPU cannot run code for {target}" in done.stderr
+
+
+class Folding(nn.Module):
+    """Much of it depends on weights alone, and so is computed by the machine that exports it."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.grouped = nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3, padding=1, groups=4)
+        self.filters, self.scale = (torch.randn(16, 16, 3, 3) / 12).half(), torch.rand(16, 1, 1).double()
+
+    def forward(self, image):
+        filters = (self.grouped(self.filters.float()).tanh().half() * self.scale.half()).float().transpose(0, 1)
+        return functional.conv2d(self.stem(image), filters).mean((2, 3))
+
+
+@emulates_x86
+def test_a_cpu_without_avx_can_export(tmp_path):
+    def on_an_old_cpu(arguments):
+        return subprocess.call(["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-m", "samewise", *arguments])
+
+    model, image = Folding(), torch.randn(1, 3, 12, 12)
+    samewise.compile(model, (image,), fallback=False).save(tmp_path / "saved")
+    build(tmp_path / "saved", "avx2", ["cc"], tmp_path, on_an_old_cpu)
+    scores = np.array(classified(image, [], tmp_path).stdout.split(), np.float32)
+    np.testing.assert_allclose(scores, model(image)[0].detach(), 1e-3, 1e-4)

@@ -9,8 +9,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from samewise.cli.calls import recordings_of
-from samewise.cli.models import load_saved
+from samewise.cli.models import require_saved
 from samewise.cli.reporting import Report, progress
 from samewise.target.cpu import TARGETS, target_to_run
 
@@ -32,9 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Report:
     from samewise.export import export_c
     from samewise.saving.container import write_atomically
+    from samewise.saving.model import read_file
 
     target = TARGETS[options.target] if options.target else target_to_run()
-    recordings = recordings_of(load_saved(options.model))
+    require_saved(options.model)
+    # Loading would compile the model for this CPU, which need not be able to run it.
+    recordings = read_file(Path(options.model)).recordings
     with progress(f"generating code for {target.name}"):
         files = export_c(recordings, options.name, target)
     options.output.mkdir(parents=True, exist_ok=True)

@@ -77,9 +77,13 @@ def compile_source(source: Source, **settings: Any) -> samewise.CompiledModel:
         return samewise.compile(source.model, source.args, example_kwargs=source.kwargs, **settings)
 
 
-def load_saved(path: str, **settings: Any) -> samewise.CompiledModel:
+def require_saved(path: str) -> None:
     if not is_saved(path):
         raise CommandError(f"{path} is no saved model: make one with `samewise compile`")
+
+
+def load_saved(path: str, **settings: Any) -> samewise.CompiledModel:
+    require_saved(path)
     with progress(f"loading {path}"):
         return samewise.load(path, **settings)
 

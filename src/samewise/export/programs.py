@@ -27,14 +27,15 @@ from samewise.runtime.schedule import Schedule
 from samewise.runtime.trees import leaf_names
 from samewise.runtime.variant import Recording, lower_recording
 from samewise.saving.confining import confine
-from samewise.target.cpu import Target, target_to_run
+from samewise.target.baseline import host_target
+from samewise.target.cpu import Target
 
 
 class ExportedProgram:
     """Has its segments and its constants, and is never linked into this process."""
 
     def __init__(self, graph: Graph, target: Target, store: Store) -> None:
-        self.graph, host = graph, target_to_run()
+        self.graph, host = graph, host_target()
         graph = optimise(graph, target, lambda *_: None)
         constant = constant_tensors(graph)
         folded = [node for node in graph.nodes if isinstance(node, Definition) and node.output in constant]

@@ -118,7 +118,9 @@ def _window(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> tupl
 def _suits_depthwise(scheduler: Scheduler, node: Convolution) -> bool:
     (outputs, inputs, *kernel), lanes = node.weight.fixed_shape, scheduler.target.lanes
     # With four lanes, a group of two is all that could share a vector, and is not worth a kernel.
-    shares_vector = inputs == 1 or (lanes > 4 and inputs < lanes and lanes % inputs == 0)
+    # Groups also take the target's own permutation, which the machine that folds an export's constants may lack.
+    can_permute = lanes > 4 and node.input not in scheduler.constants
+    shares_vector = inputs == 1 or (can_permute and inputs < lanes and lanes % inputs == 0)
     is_planar = (
         len(kernel) == 2 and kernel[1] * node.dilation[1] <= _WIDEST_DEPTHWISE and node.stride[1] <= _WIDEST_DEPTHWISE
     )

@@ -15,8 +15,9 @@ import threading
 from samewise.runtime import code
 from samewise.runtime.memory import allocate
 from samewise.target import affinity, system
+from samewise.target.baseline import baseline_of, host_target
 from samewise.target.builder import Function, Register, module
-from samewise.target.cpu import TARGETS, Target, runnable_targets
+from samewise.target.cpu import Target
 
 # A table is these words for each kernel. Scratch starts at an offset in the arena, and has a stride for each thread.
 FUNCTION, ARGUMENTS, TASKS, CHUNK, SCRATCH, SCRATCH_STRIDE, ENTRY = range(7)
@@ -222,7 +223,7 @@ class Driver:
 
 @functools.cache
 def driver() -> Driver:
-    return Driver(TARGETS[runnable_targets()[-1]])
+    return Driver(baseline_of(host_target()))
 
 
 def thread_count(threads: int | None) -> int:
