@@ -1,7 +1,10 @@
 """`samewise run`, alone and on a Dask cluster."""
 
+import contextlib
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -91,3 +94,38 @@ def test_dask_finishes_after_a_worker_is_killed(models, command, monkeypatch):
     model = models["linear"]()[0]
     for name, x in inputs.items():
         check(np.load(f"out/{name}"), model(torch.from_numpy(x)))
+
+
+_STOCK_SCHEDULER = """
+import asyncio, sys
+
+sys.modules["samewise"] = None
+from distributed import Scheduler
+
+async def serve():
+    async with Scheduler(host="127.0.0.1", port=0, dashboard_address="127.0.0.1:0") as scheduler:
+        print(scheduler.address, flush=True)
+        await scheduler.finished()
+
+asyncio.run(serve())
+"""
+
+
+def test_dask_scheduler_needs_no_samewise(models, command):
+    pytest.importorskip("distributed")
+    command("compile models.py:linear -o m.samewise")
+    np.save("good.npy", good := rows(3))
+    np.savez("bad.npz", a=good, b=good)
+    with contextlib.ExitStack() as cluster:
+
+        def start(*arguments):
+            process = cluster.enter_context(subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE))
+            cluster.callback(process.kill)
+            return process
+
+        address = start("-c", _STOCK_SCHEDULER).stdout.readline().decode().strip()
+        local = ["--host=127.0.0.1", "--dashboard-address=127.0.0.1:0", "--no-nanny", "--nthreads=1"]
+        start("-m", "distributed.cli.dask_worker", address, *local)
+        report = command(f"run m.samewise bad.npz good.npy -o out --dask {address}", 1)
+    assert "takes input, and this has a, b" in report["results"][0]["error"]
+    check(np.load("out/good.npy"), models["linear"]()[0](torch.from_numpy(good)))

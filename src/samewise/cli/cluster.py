@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import pickle
 import warnings
@@ -36,7 +37,8 @@ def spread(
         if not client.nthreads():
             say(f"samewise: waiting for a worker to join {address}")
         # Scattered data dies with its worker. What is part of a task stays with the scheduler, which runs it again.
-        remote = client.submit(pickle.loads, pickle.dumps(model), pure=False)
+        # The scheduler unpickles tasks and may lack samewise, so they hold only bytes and Python's own functions.
+        remote = client.submit(pickle.loads, pickle.dumps(functools.partial(_call, answer, model)), pure=False)
         running: dict[Any, Path] = {}
         waiting, finished = deque(inputs), distributed.as_completed(loop=client.loop)
         while waiting or running:
@@ -44,7 +46,8 @@ def spread(
             while waiting and len(running) < room:
                 path = waiting.popleft()
                 try:
-                    future = client.submit(_call, answer, remote, pickle.dumps(read_arrays(path)), pure=False)
+                    arrays = pickle.dumps(read_arrays(path))
+                    future = client.submit(functools.partial.__call__, remote, arrays, pure=False)
                 except Exception as error:
                     yield path, error
                 else:
