@@ -78,3 +78,14 @@ def test_samewise_is_the_same_on_each_workload(name):
     workload = workloads.build(name)
     report = samewise.verify(workload.model, workload.inputs, budget=20, scripts=None)
     assert report.ok, str(report)
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino", "tvm"])
+@pytest.mark.parametrize("shape", [(3, 4), ()])
+def test_bfloat16_reaches_an_engine_and_comes_back(engine, shape):
+    def model(x, y, flags):
+        return x.float() + 1, (y * 2).bfloat16(), ~flags
+
+    example = torch.randn(shape).bfloat16(), torch.randn(shape), torch.ones(2, dtype=torch.bool)
+    report = samewise.verify(model, example, engine=engine, budget=5, scripts=None)
+    assert report.ok, str(report)

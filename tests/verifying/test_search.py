@@ -144,3 +144,14 @@ def test_a_missing_engine_gets_the_line_that_installs_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
     with pytest.raises(ModuleNotFoundError, match=r'pip install "samewise\[openvino\]"'):
         samewise.verify(torch.neg, (torch.randn(3),), engine="openvino")
+
+
+def test_an_engine_may_return_bfloat16_as_an_array(tmp_path):
+    ml_dtypes = pytest.importorskip("ml_dtypes")
+
+    def engine(model, example):
+        return lambda x: (model(x) + (len(x) == 1)).float().numpy().astype(ml_dtypes.bfloat16)
+
+    (finding,) = samewise.verify(torch.neg, (torch.randn(3).bfloat16(),), engine=engine, scripts=tmp_path).findings
+    assert (finding.kind, *finding.shapes.values()) == ("values", (1,))
+    assert "not close" in subprocess.run([sys.executable, finding.script], capture_output=True, text=True).stderr

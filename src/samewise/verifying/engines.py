@@ -31,6 +31,11 @@ class Flat(torch.nn.Module):
     def tensors(args: Any, kwargs: Any) -> tuple[torch.Tensor, ...]:
         return tuple(leaf for leaf in pytree.tree_leaves((args, kwargs or {})) if isinstance(leaf, torch.Tensor))
 
+    @staticmethod
+    def array(x: torch.Tensor) -> Any:
+        """NumPy has no bfloat16, so that comes as its bits, and the engine must be told."""
+        return (x.view(torch.int16) if x.dtype is torch.bfloat16 else x).contiguous().numpy(force=True)
+
     def dynamic_shapes(self) -> Any:
         return (tuple(dict.fromkeys(range(x.dim()), torch.export.Dim.AUTO) for x in self.example),)
 
@@ -79,9 +84,20 @@ def with_onnxruntime(model: Any, example_inputs: Any, example_kwargs: Any = None
     session = onnxruntime.InferenceSession(program.model_proto.SerializeToString(), options, ["CPUExecutionProvider"])
     inputs = session.get_inputs()
 
+    def native(x: torch.Tensor) -> Any:
+        if x.dtype is torch.bfloat16:
+            return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(flat.array(x), 16)  # ONNX's BFLOAT16
+        return onnxruntime.OrtValue.ortvalue_from_numpy(flat.array(x))
+
     def run(*args: Any, **kwargs: Any) -> Any:
         tensors = flat.tensors(args, kwargs)
-        return session.run(None, {each.name: x.numpy() for each, x in zip(inputs, tensors, strict=True)})
+        values = {each.name: native(x) for each, x in zip(inputs, tensors, strict=True)}
+        return [
+            torch.utils.dlpack.from_dlpack(each).clone()
+            if each.data_type().startswith(("tensor(bfloat16", "tensor(float8"))
+            else each.numpy().copy()
+            for each in session.run_with_ort_values(None, values)
+        ]
 
     fixed = [(k, axis) for k, each in enumerate(inputs) for axis, n in enumerate(each.shape) if isinstance(n, int)]
     vars(run)["fixed_axes"] = fixed
@@ -97,9 +113,22 @@ def with_openvino(model: Any, example_inputs: Any, example_kwargs: Any = None) -
     hints = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     compiled = openvino.Core().compile_model(converted, "CPU", hints)
 
+    def native(x: torch.Tensor) -> Any:
+        if x.dtype is not torch.bfloat16:
+            return flat.array(x)
+        tensor = openvino.Tensor(openvino.Type.bf16, list(x.shape))
+        tensor.data.view("int16")[...] = flat.array(x)
+        return tensor
+
     def run(*args: Any, **kwargs: Any) -> Any:
-        results = compiled.create_infer_request().infer([x.numpy() for x in flat.tensors(args, kwargs)])
-        return [results[output] for output in compiled.outputs]
+        results = compiled.create_infer_request().infer(list(map(native, flat.tensors(args, kwargs))))
+        # It gives the bits of bfloat16 as an array of float16.
+        return [
+            torch.from_numpy(results[each]).view(torch.bfloat16)
+            if each.get_element_type() == openvino.Type.bf16
+            else results[each]
+            for each in compiled.outputs
+        ]
 
     shapes = [each.get_partial_shape() for each in compiled.inputs]
     fixed = [(k, axis) for k, shape in enumerate(shapes) for axis, n in enumerate(shape) if n.is_static]
@@ -123,8 +152,12 @@ def with_tvm(model: Any, example_inputs: Any, example_kwargs: Any = None) -> Cal
         # Many of its operators take static shapes only.
         program, machine = build(None)
 
+    def native(x: torch.Tensor) -> Any:
+        # Importing TVM has taught NumPy that name, through ml_dtypes.
+        return tvm.runtime.tensor(flat.array(x).view("bfloat16") if x.dtype is torch.bfloat16 else flat.array(x))
+
     def run(*args: Any, **kwargs: Any) -> Any:
-        results = machine["main"](*(tvm.runtime.tensor(x.numpy()) for x in flat.tensors(args, kwargs)))
+        results = machine["main"](*map(native, flat.tensors(args, kwargs)))
         # Written inputs come first among its results.
         kinds = [spec.kind.name for spec in program.graph_signature.output_specs]
         return [each.numpy() for each in list(results)[-kinds.count("USER_OUTPUT") :]]

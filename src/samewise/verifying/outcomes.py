@@ -72,9 +72,16 @@ def observe(function: Callable[..., Any], arguments: Arguments, buffers: dict[st
     kinds = torch.Tensor | np.ndarray | np.generic | int | float
     leaves, structure = flatten(result, lambda value: isinstance(value, kinds))
     named = dict(zip(leaf_names(structure, "result"), leaves, strict=True))
-    results = {name: x.detach().clone() if is_tensor(x) else torch.from_numpy(np.array(x)) for name, x in named.items()}
+    results = {name: x.detach().clone() if is_tensor(x) else _as_tensor(np.array(x)) for name, x in named.items()}
     numbers = frozenset(name for name, x in named.items() if isinstance(x, int | float))
     return Returned(results, inputs, {name: x.clone() for name, x in buffers.items()}, numbers)
+
+
+def _as_tensor(array: np.ndarray[Any, Any]) -> torch.Tensor:
+    """PyTorch does not know the bfloat16 that ml_dtypes adds to NumPy."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def raised(error: BaseException, origin: Origin | None = None) -> Raised:

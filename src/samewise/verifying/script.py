@@ -39,10 +39,16 @@ def load():
     return torch.load({source}, weights_only=False)
 
 
+def as_tensor(result):
+    if str(getattr(result, "dtype", "")) == "bfloat16":  # An array of ml_dtypes.
+        return torch.as_tensor(result.view("int16")).view(torch.bfloat16)
+    return torch.as_tensor(result)
+
+
 def run(label, function, arguments):
     args, kwargs = copy.deepcopy(arguments)
     try:
-        results = [torch.as_tensor(each) for each in pytree.tree_leaves(function(*args, **kwargs)) if each is not None]
+        results = [as_tensor(each) for each in pytree.tree_leaves(function(*args, **kwargs)) if each is not None]
     except Exception as error:
         print(f"{{label}} raises {{type(error).__name__}}: {{error}}", flush=True)
         return error
