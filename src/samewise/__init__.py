@@ -1,5 +1,10 @@
 """Compiles a PyTorch model to native CPU code that behaves like eager PyTorch at every input size."""
 
+import sys
+
+if sys.platform == "win32":
+    raise ImportError("samewise does not support Windows: use Linux or macOS, or run it under WSL")
+
 from samewise.api import compile, load
 from samewise.compiled import CompiledModel
 from samewise.errors import CompileError, FallbackWarning, LoadError

@@ -1,4 +1,4 @@
-"""The cores and the memory that a process may use."""
+"""The operating system, and the cores and the memory that it lets a process use."""
 
 import json
 import os
@@ -15,6 +15,12 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has an
 def output_of(script, **environment):
     inherited = {name: value for name, value in os.environ.items() if name != "SAMEWISE_THREADS"}
     return json.loads(subprocess.check_output([sys.executable, "-c", script], env=inherited | environment))
+
+
+def test_windows_is_refused_at_import():
+    script = "import sys; sys.platform = 'win32'; import samewise"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "ImportError: samewise does not support Windows" in done.stderr
 
 
 @on_linux
