@@ -88,6 +88,11 @@ def build(name: str) -> Workload:
     return Workload(recipe.model(), recipe.inputs(*size), recipe.inputs(*recipe.other_size))
 
 
+def inputs_of(model: str, batch: int) -> tuple[Tensor, ...]:
+    """Of the usual size, but for the batch."""
+    return _RECIPES[model].inputs(batch, *_RECIPES[model].size[1:])
+
+
 def run_and_count(workload: Workload) -> tuple[Tensor, int]:
     """Eager's result, and the FLOPs of its convolutions, matrix products and attention."""
 

@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--samples", type=_positive, metavar="N", help="a seeded choice of N samples of each entry (default: all)")
     add("--slice", type=_positive, metavar="N", help="a seeded choice of N trials, each one entry in one dtype")
     add("--harsh", action="store_true", help="also call with sizes that do not fit, NaN, infinity and bad indices")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="where the samples lie, and eager runs")
     add("--seed", type=int, default=0)
     add("--fresh", action="store_true", help="run again whatever has a verdict")
     add("--redo", type=_some_of([status.value for status in Status]), default=[], help="such as wrong,refused")
@@ -70,6 +71,7 @@ def main() -> int:
     # The workers fill the cores, and OpenMP's threads do not survive a fork.
     os.environ.setdefault("SAMEWISE_THREADS", "1")
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # With TF32, the order of a sum shows in the third digit.
     warnings.simplefilter("ignore")
     # Some operators warn from C++, where Python's filters do not reach.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
@@ -92,7 +94,7 @@ def main() -> int:
         trials = random.Random(options.seed).sample(trials, min(options.slice, len(trials)))
 
     journal = Journal(options.folder)
-    effort = Effort(options.samples, options.harsh, options.seed)
+    effort = Effort(options.samples, options.harsh, options.seed, options.device)
 
     def is_due(trial: Trial) -> bool:
         known = journal.verdicts.get(trial)

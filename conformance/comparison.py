@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
+
+from samewise.capture.asserts import without_device_asserts
 
 # Relative and absolute at once. Every other dtype is exact.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -46,6 +48,29 @@ def duplicate(inputs: Any) -> Any:
     """A copy with the same strides and the same overlaps between its tensors, which `clone` would lose."""
     # Compressed sparse tensors cannot be deep-copied.
     return copy.deepcopy(inputs, {id(x): x.clone() for x in tensors_in(inputs) if x.layout != torch.strided})
+
+
+def on_gpu(tree: Any) -> Any:
+    """The tensors on the GPU, with their strides and overlaps."""
+    storages: dict[int, Any] = {}
+
+    def moved(x: torch.Tensor) -> torch.Tensor:
+        if x.layout != torch.strided or not x.is_cpu or x.is_conj() or x.is_neg():
+            return x.cuda() if x.is_cpu else x
+        storage = storages.setdefault(x.untyped_storage().data_ptr(), x.untyped_storage().cuda())
+        return torch.empty(0, dtype=x.dtype, device="cuda").set_(storage, x.storage_offset(), x.shape, x.stride())
+
+    return tree_map_only(torch.Tensor, moved, tree)
+
+
+def unasserting(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, raising the CPU's error where a GPU would assert and end the context."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with without_device_asserts(function, tensors_in((args, kwargs))):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

@@ -22,12 +22,15 @@ from conformance.comparison import (
     duplicate,
     first_difference,
     observe,
+    on_gpu,
     tensors_in,
     tree_difference,
+    unasserting,
     unequal,
 )
 from conformance.rounding import beyond_eagers_rounding
 from conformance.verdicts import Effort, Status, Trial, Verdict
+from samewise.errors import DeviceFailure
 
 NEW_VARIANT = "(a new variant for sizes alone)"
 
@@ -43,9 +46,14 @@ def judge(trial: Trial, effort: Effort, announce: Announce, fatal_to_eager: froz
         if call.label in fatal_to_eager:
             continue
         announce(call, True)
+        if effort.device != "cpu":
+            call = Call(
+                call.label,
+                *on_gpu((call.args, call.kwargs | ({"device": "cuda"} if call.kwargs.get("device") else {}))),
+            )
         if trial.form == "out" and "out" not in call.kwargs:
             call = _with_out(subject.function, call)
-        expected = _observe(subject.function, call)
+        expected = _observe(unasserting(subject.function), call)
         if subject.compiled is None and expected.error is not None:
             continue
         announce(call, False)
@@ -135,7 +143,8 @@ def _choose(count: int, effort: Effort, chance: random.Random) -> list[int]:
 
 def _observe(function: Callable[..., Any], call: Call) -> Outcome:
     # Each call has its own seed, so random numbers that were frozen at compile time show.
-    torch.default_generator.manual_seed(zlib.crc32(call.label.encode()))
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(zlib.crc32(call.label.encode()))
     return observe(function, *duplicate((call.args, call.kwargs)))
 
 
@@ -147,7 +156,8 @@ def _with_out(function: Callable[..., Any], call: Call) -> Call:
 
 
 def _raise_if_refused(error: Exception | None) -> None:
-    if isinstance(error, samewise.CompileError):
+    # On a GPU, the check of the first call turns a wrong result into a refusal. Here it stays wrong.
+    if isinstance(error, samewise.CompileError) and not isinstance(error.__cause__, DeviceFailure):
         reason = str(error).partition("\n")[0]
         operator = re.search(r"\b(?:aten|prims)(?:\.|::)\w+(?:\.\w+)?", reason)
         raise _Refusal(reason, operator[0] if operator else re.sub(r"\b\d+\b", "N", reason)[:80])

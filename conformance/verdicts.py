@@ -40,10 +40,11 @@ class Effort:
     samples: int | None = None  # None is all of them.
     harsh: bool = False
     seed: int = 0
+    device: str = "cpu"
 
     def covers(self, other: Effort) -> bool:
         enough = self.samples is None or (other.samples is not None and self.samples >= other.samples)
-        return enough and self.harsh >= other.harsh and self.seed == other.seed
+        return enough and self.harsh >= other.harsh and (self.seed, self.device) == (other.seed, other.device)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import os
 import signal
 import time
 import traceback
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection, wait
@@ -15,9 +16,6 @@ from multiprocessing.connection import Connection, wait
 from conformance.calls import Call
 from conformance.judge import judge
 from conformance.verdicts import Effort, Status, Trial, Verdict
-
-# A forked worker starts with the operator database loaded, which takes a new process many seconds.
-_PROCESSES = multiprocessing.get_context("fork")
 
 # Machine code stays mapped for the life of a process.
 _TRIALS_IN_A_LIFE = 100
@@ -64,9 +62,11 @@ def run(trials: Iterable[Trial], effort: Effort, jobs: int, patience: float) -> 
 
 class _Worker:
     def __init__(self, effort: Effort) -> None:
-        self.progress = _PROCESSES.RawValue(_Progress)
-        self.pipe, theirs = _PROCESSES.Pipe()
-        self._process = _PROCESSES.Process(target=_serve, args=(theirs, self.pipe, self.progress, effort), daemon=True)
+        # A forked worker starts with the operator database loaded, which takes many seconds. CUDA survives no fork.
+        processes = multiprocessing.get_context("fork" if effort.device == "cpu" else "spawn")
+        self.progress = processes.RawValue(_Progress)
+        self.pipe, theirs = processes.Pipe()
+        self._process = processes.Process(target=_serve, args=(theirs, self.pipe, self.progress, effort), daemon=True)
         self._process.start()
         theirs.close()
         self.served = 0
@@ -101,6 +101,7 @@ def _serve(pipe: Connection, parents_end: Connection, progress: _Progress, effor
     # With the parent's end closed here, the parent's death ends this process too.
     parents_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    warnings.simplefilter("ignore")
     # LAPACK reports bad arguments on standard output, in the middle of the report.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 

@@ -21,13 +21,12 @@ import numpy as np
 
 import samewise
 from samewise.ir.trace import NumberExample, TensorExample
-from samewise.runtime.program import Engine
+from samewise.runtime.engine import Engine
 from samewise.runtime.trees import unflatten
 from samewise.saving.container import pack, unpack
 from samewise.saving.contents import DESCRIPTION
 from samewise.saving.model import SavedModel, read_file
 from samewise.saving.structures import with_classes
-from samewise.target.cpu import target_to_run
 
 _NUMBERS = (0, 1, -1, 2, -2, 3, 5, 7, -9, 64, 1000, 2**20, 2**31, 2**40, 2**48, 2**62, 2**63 - 1, -(2**63), 2**64)
 _DTYPES = ("bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
@@ -144,7 +143,7 @@ def _try(path, rng):
     try:
         contents = read_file(path)
         fitted = _with_fitting_shapes(contents) if rng.random() < 0.8 else contents
-        model = SavedModel(fitted, Engine(target_to_run(), 1))
+        model = SavedModel(fitted, Engine(threads=1))
     except (samewise.LoadError, MemoryError):
         return "refused"
     outcome = "raised"

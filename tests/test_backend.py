@@ -135,7 +135,7 @@ def test_writes_reach_buffers_and_arguments():
 def test_a_deleted_model_frees_its_packed_weights(built):
     model = Block().eval()
     compiled(model)(torch.randn(4, 32))
-    store = weakref.ref(built.pop().engine.store)
+    store = weakref.ref(built.pop().engine.cpu.store)
     del model
     gc.collect()
     gc.collect()

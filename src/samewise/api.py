@@ -9,11 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from samewise.compiled import CompiledModel
-from samewise.errors import CompileError, Unsupported
-from samewise.runtime.pool import thread_count
-from samewise.runtime.program import Engine
+from samewise.runtime.engine import Engine
 from samewise.runtime.signatures import is_array
-from samewise.target.cpu import target_to_run
 
 
 def compile(
@@ -31,8 +28,10 @@ def compile(
     weights are read once. If PyTorch rejects the example, its error is raised.
 
     What samewise cannot compile runs in PyTorch, with one `FallbackWarning`; with `fallback=False` it is a
-    `CompileError`. `target` is "avx512", "avx2" or "neon", by default the best that this CPU has. `threads` is by
-    default the number of cores that the process may use.
+    `CompileError`. `target` is "avx512", "avx2" or "neon", by default the best that this CPU has. A model whose
+    tensors are on an NVIDIA GPU runs there. With "cuda" one whose tensors are on the CPU does too, and
+    "cuda-simulated" runs the GPU's code on the CPU. `threads` is by default the number of cores that the process
+    may use.
     """
     if importlib.util.find_spec("torch") is None:
         raise ModuleNotFoundError('compiling a model needs PyTorch: pip install "samewise[torch]"', name="torch")
@@ -45,7 +44,7 @@ def compile(
         raise TypeError(f"example_inputs must be a tuple of arguments, not {type(example_inputs).__name__}{cure}")
     from samewise.live import LiveModel
 
-    compiled = LiveModel(model, _engine(target, threads), fallback)
+    compiled = LiveModel(model, Engine(target, threads), fallback)
     compiled.prepare(tuple(example_inputs), dict(example_kwargs or {}))
     return compiled
 
@@ -53,17 +52,10 @@ def compile(
 def load(path: str | os.PathLike[str], *, target: str | None = None, threads: int | None = None) -> CompiledModel:
     """Loads what `CompiledModel.save` wrote, on any CPU and without PyTorch.
 
-    `target` and `threads` are as for `compile`.
+    `target` and `threads` are as for `compile`. With "cuda", which needs PyTorch, results lie where the arguments do.
 
     A file that is cut short, altered, foreign or of a newer format raises `LoadError`.
     """
     from samewise.saving.model import load_file
 
-    return load_file(Path(path), _engine(target, threads))
-
-
-def _engine(target: str | None, threads: int | None) -> Engine:
-    try:
-        return Engine(target_to_run(target), thread_count(threads))
-    except Unsupported as refusal:
-        raise CompileError(refusal.reason) from None
+    return load_file(Path(path), Engine(target, threads))

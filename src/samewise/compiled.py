@@ -13,8 +13,10 @@ from samewise.explaining import Explanation, explain
 from samewise.ir.graph import Failure
 from samewise.ir.trace import Origin
 from samewise.profiling import Profile, profile
+from samewise.runtime.device import Stopwatch
+from samewise.runtime.engine import Engine
 from samewise.runtime.pool import thread_count
-from samewise.runtime.program import Engine, Miss, Runner
+from samewise.runtime.program import Miss
 from samewise.runtime.progress import Progress
 from samewise.runtime.signatures import Invocation, Signature, copy_back, describe, require_separate
 from samewise.runtime.trees import unflatten
@@ -74,7 +76,11 @@ class CompiledModel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._describe(args, kwargs)
         for variant in self._variants.get(call.signature, ()):
-            if (results := variant.program.run_again(call.leaves, call.arrays)) is not None:
+            if (
+                results := variant.program.run_again(
+                    call.leaves, call.arrays if variant.gpu is None else variant.arrays_for(call.arrays)
+                )
+            ) is not None:
                 return unflatten(variant.recording.result, results)
         return self._invoke(call)
 
@@ -86,7 +92,13 @@ class CompiledModel:
         call = self._describe(args, kwargs)
         known = self._variants.get(call.signature, ())
         once = not known or any(variant.program.graph.writes for variant in known)
-        found = profile(lambda runner: self._invoke(call, runner), self._engine.target, self.threads, once)
+        is_on_gpu = any(variant.device is not self._engine.cpu for variant in self._all_variants())
+        found = profile(
+            lambda stopwatch: self._invoke(call, stopwatch),
+            None if is_on_gpu else self._engine.cpu.target,
+            self.threads,
+            once,
+        )
         print(found)
         return found
 
@@ -120,21 +132,21 @@ class CompiledModel:
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         return describe(args, kwargs)
 
-    def _invoke(self, call: Invocation, runner: Runner | None = None) -> Any:
+    def _invoke(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
         misses: list[tuple[Variant, Miss]] = []
         tried = self._variants.get(call.signature, ())
         progress = Progress() if len(tried) > 1 else None
         for variant in tried:
-            is_answered, result = self._attempt(variant, call, runner, misses, progress)
+            is_answered, result = self._attempt(variant, call, stopwatch, misses, progress)
             if is_answered:
                 return result
-        return self._missed(call, tried, misses, runner)
+        return self._missed(call, tried, misses, stopwatch)
 
     def _attempt(
         self,
         variant: Variant,
         call: Invocation,
-        runner: Runner | None,
+        stopwatch: Stopwatch | None,
         misses: list[tuple[Variant, Miss]],
         progress: Progress | None = None,
     ) -> tuple[bool, Any]:
@@ -145,7 +157,7 @@ class CompiledModel:
         if call.copies and variant.program.graph.writes:
             require_separate(call)
         try:
-            return True, self._run(variant, inputs, call, runner, progress)
+            return True, self._run(variant, inputs, call, stopwatch, progress)
         except Miss as miss:
             if miss.reason.failure is Failure.CHECK:
                 miss = variant.first_failure(miss, inputs, call.arrays)
@@ -157,10 +169,10 @@ class CompiledModel:
         variant: Variant,
         inputs: Sequence[Any],
         call: Invocation,
-        runner: Runner | None,
+        stopwatch: Stopwatch | None,
         progress: Progress | None = None,
     ) -> Any:
-        results = variant.run(inputs, call.arrays, runner, progress)
+        results = variant.run(inputs, call.arrays, stopwatch, progress)
         if call.copies:
             positions = [k for external, _ in variant.program.graph.writes for k in external.positions]
             copy_back(call, [inputs[k] for k in positions if k < len(inputs)])
@@ -171,7 +183,11 @@ class CompiledModel:
         self._variants[signature] = (*self._variants.get(signature, ()), variant)
 
     def _missed(
-        self, call: Invocation, tried: Sequence[Variant], misses: list[tuple[Variant, Miss]], runner: Runner | None
+        self,
+        call: Invocation,
+        tried: Sequence[Variant],
+        misses: list[tuple[Variant, Miss]],
+        stopwatch: Stopwatch | None,
     ) -> Any:
         """Answers a call that none of the `tried` variants holds for."""
         raise NotImplementedError

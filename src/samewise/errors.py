@@ -27,6 +27,10 @@ class Unsupported(Exception):
         self.reason, self.origin = reason, origin
 
 
+class DeviceFailure(Unsupported):
+    """A GPU's driver or libraries have failed, or its result is not PyTorch's. The code must not run again."""
+
+
 def located(message: str, origin: Origin | None, *details: str) -> str:
     """A message, then the user's line, then further lines of detail."""
     lines = [message]

@@ -13,25 +13,31 @@ import torch
 
 from samewise.capture import (
     Capture,
+    autocast_dtypes,
     callers_stack_level,
     capture,
     find_difference,
     first_positions,
+    generator_states,
+    is_autocast_on,
     notices_repeats,
     operands_of,
     origin_of,
     rehearse,
+    set_generator_states,
 )
 from samewise.compiled import CompiledModel, Fallback
-from samewise.errors import CompileError, FallbackWarning, Unsupported, located
+from samewise.errors import CompileError, DeviceFailure, FallbackWarning, Unsupported, located
 from samewise.ir import graph
 from samewise.ir.graph import Failure
 from samewise.merging import without_idle_guard
 from samewise.other_size import at_another_size, has_valid_data
 from samewise.paths import has_late_guard, pinned_count
 from samewise.runtime.arrays import NUMPY
+from samewise.runtime.device import Stopwatch
+from samewise.runtime.engine import Engine
 from samewise.runtime.fallback import RaisedInPyTorch
-from samewise.runtime.program import Engine, Miss, Runner
+from samewise.runtime.program import Miss
 from samewise.runtime.signatures import (
     Invocation,
     Signature,
@@ -59,6 +65,7 @@ class LiveModel(CompiledModel):
         super().__init__(engine)
         self._model, self._may_fall_back = model, may_fall_back
         self._default_dtype = torch.get_default_dtype()
+        self._is_deterministic = torch.are_deterministic_algorithms_enabled()
         self._eager: set[Signature] = set()
         # The checks that PyTorch has been seen to raise for, which need no trace the next time.
         self._confirmed: set[tuple[Variant, int, str]] = set()
@@ -78,9 +85,11 @@ class LiveModel(CompiledModel):
         call = describe(args, kwargs)
         if len(call.leaves) > 1 and len(set(map(id, call.leaves))) < len(call.leaves) and self._notices_repeats(call):
             return _set_apart(call, _REPEATS)
-        if torch.get_default_dtype() is self._default_dtype and not torch.is_autocast_enabled("cpu"):
+        if self._engine.has_gpus and torch.are_deterministic_algorithms_enabled() != self._is_deterministic:
+            call = _set_apart(call, "the other setting of deterministic algorithms")
+        if torch.get_default_dtype() is self._default_dtype and not is_autocast_on():
             return call
-        return _set_apart(call, f"default {torch.get_default_dtype()}, autocast {torch.is_autocast_enabled('cpu')}")
+        return _set_apart(call, f"default {torch.get_default_dtype()}, autocast {autocast_dtypes()}")
 
     def _notices_repeats(self, call: Invocation) -> bool:
         """`a is b` cannot be intercepted, so the first call that repeats a tensor is tried both ways in PyTorch."""
@@ -94,17 +103,17 @@ class LiveModel(CompiledModel):
                     self._repeats[key] = notices_repeats(self._model, call.signature[0], call.leaves, written)
         return bool(self._repeats[key])
 
-    def _invoke(self, call: Invocation, runner: Runner | None = None) -> Any:
+    def _invoke(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
         # Only an operator in PyTorch can draw random numbers.
-        call = call._replace(random_state=torch.get_rng_state()) if self._fallbacks and self._variants else call
+        call = call._replace(random_state=generator_states()) if self._fallbacks and self._variants else call
         try:
-            return super()._invoke(call, runner)
+            return super()._invoke(call, stopwatch)
         except RaisedInPyTorch:
             # The model may catch it, or may have raised another error sooner.
-            return self._missed(call, self._variants.get(call.signature, ()), [], runner)
+            return self._missed(call, self._variants.get(call.signature, ()), [], stopwatch)
         except Unsupported as refusal:
             self._give_up(call, refusal)
-            return self._run_eagerly(call, runner)
+            return self._run_eagerly(call, stopwatch)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Compiles for a call without making it."""
@@ -119,10 +128,10 @@ class LiveModel(CompiledModel):
         call: Invocation,
         tried: Sequence[Variant],
         misses: list[tuple[Variant, Miss]],
-        runner: Runner | None,
+        stopwatch: Stopwatch | None,
     ) -> Any:
         if call.random_state is not None and tried:
-            torch.set_rng_state(call.random_state)  # Drawing again would favour the paths that are traced.
+            set_generator_states(call.random_state)  # Drawing again would favour the paths that are traced.
         checks = [(variant, miss) for variant, miss in misses if miss.reason.failure is Failure.CHECK]
         for failed, miss in checks:
             if (failed, miss.reason.step, miss.reason.message) in self._confirmed:
@@ -131,14 +140,14 @@ class LiveModel(CompiledModel):
             is_outdated = call.signature not in self._eager and self._variants.get(call.signature, ()) != tuple(tried)
             variant = None if is_outdated or call.signature in self._eager else self._trace(call, checks, True)
         if is_outdated:
-            return self._invoke(call, runner)  # Another thread has traced meanwhile.
+            return self._invoke(call, stopwatch)  # Another thread has traced meanwhile.
         if variant is None:
-            return self._run_eagerly(call, runner)
+            return self._run_eagerly(call, stopwatch)
         inputs = variant.inputs_of(call.leaves)
         try:
             if inputs is None:
                 raise Unsupported("an argument shares its memory with a buffer that the model writes")
-            return self._run(variant, inputs, call, runner)
+            return self._run(variant, inputs, call, stopwatch)
         except (Miss, RaisedInPyTorch) as miss:
             # Rounding can tip a comparison or a count the other way than in the traced run.
             self._variants[call.signature] = tuple(
@@ -146,7 +155,7 @@ class LiveModel(CompiledModel):
             )
             origin = miss.reason.origin if isinstance(miss, Miss) else None
             self._report([Fallback("one call", "its own trace does not hold for it in compiled code", origin)])
-            return self._run_eagerly(call, runner)
+            return self._run_eagerly(call, stopwatch)
 
     def _trace(self, call: Invocation, checks: list[tuple[Variant, Miss]], may_split: bool = False) -> Variant | None:
         """A new variant, or None if the call must run in PyTorch. Raises what the model raises."""
@@ -169,7 +178,7 @@ class LiveModel(CompiledModel):
         except Unsupported as refusal:
             tensors = [leaf for leaf in leaves if is_array(leaf)]
             if len(set(map(id, tensors))) < len(tensors) and all(
-                x.is_cpu and x.layout is torch.strided for x in tensors
+                (x.is_cpu or x.is_cuda) and x.layout is torch.strided for x in tensors
             ):
                 # A trace makes two objects of a repeated tensor, and so misses what eager has against that.
                 rehearse(self._model, call.signature[0], leaves, self._weights.released)
@@ -180,7 +189,11 @@ class LiveModel(CompiledModel):
         self._report(_fallbacks_of(variant))
         others = self._variants.get(call.signature, ())
         replaced, variant = self._merged(others, variant)
-        variant.program.build()
+        try:
+            variant.program.build()
+        except Unsupported as refusal:
+            self._give_up(call, refusal)
+            return None
         self._variants[call.signature] = (*(each for each in others if each is not replaced), variant)
         return variant
 
@@ -281,6 +294,8 @@ class LiveModel(CompiledModel):
     def _give_up(self, call: Invocation, refusal: Unsupported) -> None:
         self._report([Fallback("the whole model", refusal.reason, refusal.origin)], refusal)
         self._eager.add(call.signature)
+        if isinstance(refusal, DeviceFailure):
+            self._variants.pop(call.signature, None)
 
     @property
     def _own_code(self) -> str:
@@ -308,7 +323,7 @@ class LiveModel(CompiledModel):
             more = f"\n  and {len(self._fallbacks) - 1} more: see .fallbacks" if len(self._fallbacks) > 1 else ""
             warnings.warn(f"{fallbacks[0]}{more}", FallbackWarning, stacklevel=callers_stack_level())
 
-    def _run_eagerly(self, call: Invocation, runner: Runner | None = None) -> Any:
+    def _run_eagerly(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
         args, kwargs = (
             call.given
             if call.arrays is not NUMPY and call.given
@@ -317,7 +332,7 @@ class LiveModel(CompiledModel):
         parts = self._parts if call.signature in self._split else None
         if parts is not None and (changed := self._weights.changes(torch.nn.Parameter)):
             raise _outdated("this call runs partly in PyTorch", changed[0])
-        with torch.no_grad(), parts.under(self._module, runner) if parts else contextlib.nullcontext():
+        with torch.no_grad(), parts.under(self._module, stopwatch) if parts else contextlib.nullcontext():
             result = self._model(*args, **kwargs)
         if call.arrays is not NUMPY:
             return result
@@ -325,7 +340,7 @@ class LiveModel(CompiledModel):
             if copy.flags.writeable:
                 original[...] = copy
         leaves, structure = flatten(result, lambda value: isinstance(value, torch.Tensor))
-        return unflatten(structure, [np.asarray(leaf.detach()) for leaf in leaves])
+        return unflatten(structure, [np.asarray(leaf.detach().cpu()) for leaf in leaves])
 
     def _require_unchanged(self) -> None:
         """New code is made from the model as it is now, and must not mix that with what older code holds."""

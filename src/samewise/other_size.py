@@ -11,7 +11,6 @@ from samewise.errors import Unsupported
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr
 from samewise.ir.graph import DataCheck, Failure, Fallback, Graph
-from samewise.runtime.arrays import torch_arrays
 from samewise.runtime.program import Miss
 from samewise.runtime.variant import Variant
 
@@ -61,7 +60,7 @@ def has_valid_data(variant: Variant, leaves: Sequence[Any]) -> bool:
     if variant.program.graph.writes or any(isinstance(node, Fallback) for node in nodes):
         return False
     try:
-        variant.run(leaves, torch_arrays())
+        variant.rehearse(leaves)
     except (Miss, Unsupported):
         return False
     return True
@@ -71,5 +70,5 @@ def _resized(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
     tensor = tensor.detach()
     for axis, extent in enumerate(shape):
         if extent != tensor.shape[axis]:
-            tensor = tensor.index_select(axis, torch.arange(extent) % tensor.shape[axis])
+            tensor = tensor.index_select(axis, torch.arange(extent, device=tensor.device) % tensor.shape[axis])
     return tensor

@@ -20,7 +20,8 @@ from samewise.capture.survey import Survey
 from samewise.compiled import Fallback
 from samewise.errors import Unsupported
 from samewise.live import MOST_VARIANTS, LiveModel
-from samewise.runtime.program import Engine, Runner
+from samewise.runtime.device import Stopwatch
+from samewise.runtime.engine import Engine
 from samewise.runtime.signatures import Invocation, Signature
 from samewise.runtime.variant import Variant
 
@@ -64,23 +65,23 @@ class Parts:
         self.compiled: dict[int, Part] = {}
 
     @contextlib.contextmanager
-    def under(self, caller: object, runner: Runner | None) -> Iterator[None]:
+    def under(self, caller: object, stopwatch: Stopwatch | None) -> Iterator[None]:
         """Inside, `caller` runs in PyTorch, and so does a layer that was made during the call."""
 
         def divert(module: Module) -> Callable[..., Any] | None:
             if module is caller or (name := self.survey.name_of(module)) is None:
                 return None
-            return lambda *args, **kwargs: self._call(module, name, args, kwargs, runner)
+            return lambda *args, **kwargs: self._call(module, name, args, kwargs, stopwatch)
 
         with _diversion.to(divert):
             yield
 
-    def _call(self, module: Module, name: str, args: Any, kwargs: dict[str, Any], runner: Runner | None) -> Any:
+    def _call(self, module: Module, name: str, args: Any, kwargs: dict[str, Any], stopwatch: Stopwatch | None) -> Any:
         with _diversion.to(None):
             if id(module) not in self.compiled:
                 with self.engine.lock:
                     self.compiled.setdefault(id(module), Part(module, name, self))
-            return self.compiled[id(module)].call(args, kwargs, runner)
+            return self.compiled[id(module)].call(args, kwargs, stopwatch)
 
 
 class Part(LiveModel):
@@ -96,7 +97,7 @@ class Part(LiveModel):
         self._caches: set[str] = set()
         self._is_eager = False
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], runner: Runner | None) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], stopwatch: Stopwatch | None) -> Any:
         call = self._describe(args, kwargs)
         if call.given is None:
             call = call._replace(given=(args, kwargs))
@@ -105,7 +106,7 @@ class Part(LiveModel):
             changed = [name for name, _ in self._survey.changes() if name not in self._caches]
             if changed := changed or self._weights.changed_tensors():
                 self._stop_compiling(f"{changed[0]} changes between its calls")
-        return self._run_eagerly(call, runner) if self._is_eager else self._invoke(call, runner)
+        return self._run_eagerly(call, stopwatch) if self._is_eager else self._invoke(call, stopwatch)
 
     def _stop_compiling(self, reason: str) -> None:
         self._is_eager = True
@@ -143,9 +144,9 @@ class Part(LiveModel):
     def _report(self, fallbacks: list[Fallback], cause: Exception | None = None) -> None:
         self._parts.report(fallbacks)
 
-    def _run_eagerly(self, call: Invocation, runner: Runner | None = None) -> Any:
+    def _run_eagerly(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
         assert call.given is not None
-        with self._parts.under(self._module, runner):
+        with self._parts.under(self._module, stopwatch):
             return self._model(*call.given[0], **call.given[1])
 
     def _require_unchanged(self) -> None:

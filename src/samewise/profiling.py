@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from samewise.ir.elements import Tensor
+from samewise.ir.evaluation import Evaluator
 from samewise.kernels.kernel import Kernel
-from samewise.runtime import code, pool
-from samewise.runtime.program import Runner
-from samewise.runtime.segments import Plan
+from samewise.runtime import code
+from samewise.runtime.device import Stopwatch
 from samewise.target import peak
 from samewise.target.cpu import Target
 
@@ -38,10 +38,10 @@ class KernelTime:
 
 @dataclass(frozen=True)
 class Profile:
-    """`peak` is the floating-point operations a second of all the threads."""
+    """`peak` is the floating-point operations a second of all the threads, and None on a GPU."""
 
     kernels: tuple[KernelTime, ...]
-    peak: float
+    peak: float | None
     threads: int
 
     def __str__(self) -> str:
@@ -50,45 +50,37 @@ class Profile:
         for kernel in self.kernels:
             rate, flow = kernel.flops / kernel.seconds, kernel.size / kernel.seconds
             time_taken = f"{kernel.seconds * 1e6:.1f}", f"{kernel.seconds / total:.1%}"
-            speed = (f"{rate / 1e9:.1f}", f"{rate / self.peak:.0%}") if kernel.flops else ("", "")
+            speed = (f"{rate / 1e9:.1f}", f"{rate / self.peak:.0%}" if self.peak else "") if kernel.flops else ("", "")
             what = kernel.kind, "x".join(map(str, kernel.shape)), ", ".join(kernel.layers)
             lines.append(_ROW.format(*time_taken, *speed, f"{flow / 1e9:.1f}", kernel.tasks, *what))
         rate = sum(kernel.flops for kernel in self.kernels) / (total or 1)
-        summary = (
-            f"{total * 1e3:.3f} ms in {len(self.kernels)} kernels, {rate / 1e9:.1f} GFLOP/s: {rate / self.peak:.0%} of"
-        )
-        return "\n".join([*lines, f"{summary} the FMA peak of {self.threads} threads, {self.peak / 1e9:.0f} GFLOP/s"])
+        summary = f"{total * 1e3:.3f} ms in {len(self.kernels)} kernels, {rate / 1e9:.1f} GFLOP/s"
+        if self.peak:
+            summary += (
+                f": {rate / self.peak:.0%} of the FMA peak of {self.threads} threads, {self.peak / 1e9:.0f} GFLOP/s"
+            )
+        return "\n".join([*lines, summary])
 
     def __repr__(self) -> str:
         return f"<profile of {len(self.kernels)} kernels, {sum(each.seconds for each in self.kernels) * 1e3:.3f} ms>"
 
 
-def profile(call: Callable[[Runner], Any], target: Target, threads: int, once: bool) -> Profile:
-    """Each kernel's shortest time over several calls. A call that writes is made `once`, as the user asked."""
-    runs: list[list[tuple[Plan, Kernel, float]]] = []
+def profile(call: Callable[[Stopwatch], Any], target: Target | None, threads: int, once: bool) -> Profile:
+    """Each kernel's shortest time over several calls. A call that writes is made `once`, as the user asked.
 
-    def timed(plan: Plan, bases: Any) -> None:
-        # The slices of a batch count as one run of a kernel.
-        seconds = dict.fromkeys(map(id, plan.kernels), 0.0)
-        for k, kernel in enumerate(plan.kernels):
-            start = time.perf_counter()
-            pool.driver().run(plan.table + 8 * pool.ENTRY * k, 1, bases)
-            seconds[id(kernel)] += time.perf_counter() - start
-        runs[-1] += [(plan, kernel, seconds[key]) for key, kernel in {id(k): k for k in plan.kernels}.items()]
-
+    `target` is None for a GPU.
+    """
+    runs: list[list[KernelTime]] = []
     end = time.perf_counter() + _MOST_SECONDS
     while not runs or (not once and len(runs) < _MOST_RUNS and (len(runs) < 3 or time.perf_counter() < end)):
         runs.append([])
-        call(timed)
+        call(lambda *timing: runs[-1].append(_row(*timing)))
     alike = [run for run in runs if len(run) == len(runs[-1])]
-    rows = (
-        _row(timings[-1][0], timings[-1][1], min(each[2] for each in timings)) for timings in zip(*alike, strict=True)
-    )
-    return Profile(tuple(rows), threads * _peak_of_one_core(target), threads)
+    rows = (min(timings, key=lambda each: each.seconds) for timings in zip(*alike, strict=True))
+    return Profile(tuple(rows), threads * _peak_of_one_core(target) if target else None, threads)
 
 
-def _row(plan: Plan, kernel: Kernel, seconds: float) -> KernelTime:
-    value = plan.value
+def _row(kernel: Kernel, value: Evaluator, seconds: float) -> KernelTime:
     layers = dict.fromkeys(origin.layer or f"line {origin.line}" for origin in kernel.node.origins)
     size = sum(value(each.size) * each.dtype.itemsize for each in kernel.parameters if isinstance(each, Tensor))
     shape = value.shape(kernel.node.outputs[0].shape)

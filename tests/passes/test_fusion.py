@@ -67,7 +67,7 @@ def test_walk_through_tables_is_one_kernel_over_packed_tables():
     model = Walk()
     program = program_of(model, torch.randn(20, 5))
     assert [kernel.kind for kernel in program.segments[0].kernels] == ["loops"]
-    assert "cut+feature+left+right" in {tensor.name for tensor in program.constants}
+    assert "cut+feature+left+right" in {tensor.name for tensor in program.executable.constants}
     assert_same_as_eager(
         model, *((torch.randn(rows, columns),) for rows, columns in ((20, 5), (131, 6), (1, 5), (3, 2)))
     )
@@ -75,7 +75,7 @@ def test_walk_through_tables_is_one_kernel_over_packed_tables():
 
 def test_printed_graph_shows_the_check_and_the_fused_formula():
     program = program_of(lambda x: (x[:, 1] * 2).relu(), torch.randn(3, 4))
-    assert listing(program.optimised).splitlines() == [
+    assert listing(program.executable.graph).splitlines() == [
         "external x: float32(x.shape[0], x.shape[1])",
         "check x.shape[1] >= 2",
         "t2: float32(x.shape[0],) = max(0.0, x[i0, 1] * 2.0)",

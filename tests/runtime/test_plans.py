@@ -54,7 +54,7 @@ def test_memory_of_attention_is_linear_in_the_length():
 
 def test_weights_are_held_once():
     model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.Linear(512, 256))
-    held = sum(array.nbytes for array in program_of(model, torch.randn(2, 256)).engine.store.arrays.values())
+    held = sum(array.nbytes for array in program_of(model, torch.randn(2, 256)).engine.cpu.store.arrays.values())
     assert held <= 1.05 * sum(parameter.nbytes for parameter in model.parameters())
 
 

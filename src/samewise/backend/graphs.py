@@ -125,7 +125,7 @@ def _is_wrapped_float(node: fx.Node) -> bool:
 def _is_weight(node: fx.Node, example: Any) -> bool:
     """Dynamo names an argument for the way to it, as in `l_self_modules_norm_buffers_running_mean_`."""
     is_owned = type(example) is torch.nn.Parameter or (type(example) is torch.Tensor and "_buffers_" in node.name)
-    if not is_owned or not example.is_cpu or example.layout is not torch.strided:
+    if not is_owned or not (example.is_cpu or example.is_cuda) or example.layout is not torch.strided:
         return False
     return not _is_wrapped_float(node) and all(type(extent) is int for extent in _example(node).shape)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -10,8 +11,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-from samewise.api import _engine
 from samewise.capture import version_of
+from samewise.runtime.engine import Engine
 from samewise.target import forking
 
 Stamps: TypeAlias = "list[tuple[Any, ...]]"
@@ -21,19 +22,26 @@ _MOST_COMPARED_BYTES = 1 << 16
 
 
 def stamps_of(weights: Iterable[torch.Tensor]) -> Stamps:
-    return [version_of(x) if type(x) is torch.nn.Parameter else (*version_of(x), _contents(x)) for x in weights]
+    weights = list(weights)
+    small = [x for x in weights if _is_compared(x)]
+    contents = {id(x): ctypes.string_at(x.data_ptr(), x.nbytes) for x in small if x.is_cpu}
+    if on_gpu := [x for x in small if not x.is_cpu]:
+        # One copy for all, since each waits for the GPU.
+        joined = torch.cat([x.view(-1).view(torch.uint8) for x in on_gpu]).cpu().numpy().tobytes()
+        ends = itertools.accumulate(x.nbytes for x in on_gpu)
+        contents.update((id(x), joined[end - x.nbytes : end]) for x, end in zip(on_gpu, ends, strict=True))
+    return [(*version_of(x), contents.get(id(x))) for x in weights]
 
 
-def _contents(buffer: torch.Tensor) -> bytes:
-    is_small = buffer.nbytes <= _MOST_COMPARED_BYTES and buffer.is_contiguous()
-    return ctypes.string_at(buffer.data_ptr(), buffer.nbytes) if is_small else b""
+def _is_compared(x: torch.Tensor) -> bool:
+    return type(x) is not torch.nn.Parameter and 0 < x.nbytes <= _MOST_COMPARED_BYTES and x.is_contiguous()
 
 
 class Packing:
     """An engine, whose store knows weights by their address, and the state in which it has seen each of them."""
 
     def __init__(self, target: str | None, threads: int | None) -> None:
-        self.engine, self.settings = _engine(target, threads), (target, threads)
+        self.engine, self.settings = Engine(target, threads), (target, threads)
         self.stamps: dict[int, tuple[Any, ...]] = {}
         # While these live, no other tensor can have one of the addresses.
         self.weights: dict[int, torch.Tensor] = {}

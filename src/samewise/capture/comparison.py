@@ -35,6 +35,18 @@ def describe_difference(got: Snapshot, expected: Snapshot, name: str) -> str | N
     return None
 
 
+def are_identical(first: Any, second: Any) -> bool:
+    """Whether two trees hold the very same values, in the same dtypes."""
+    (ours, structure), (theirs, other) = snapshot(first), snapshot(second)
+
+    def same(a: Any, b: Any) -> bool:
+        if not isinstance(a, torch.Tensor):
+            return repr(a) == repr(b)
+        return (a.dtype, a.shape) == (b.dtype, b.shape) and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+    return structure == other and all(map(same, ours, theirs))
+
+
 def without_undefined(expected: Snapshot, got: Snapshot, again: Snapshot) -> Snapshot:
     """`expected`, made to agree with `got` wherever `got` and `again` disagree with each other."""
 
@@ -61,6 +73,8 @@ def _compare(got: Any, expected: Any) -> str | None:
 def _compare_tensors(got: torch.Tensor, expected: torch.Tensor) -> str | None:
     if got.dtype != expected.dtype:
         return f"has dtype {got.dtype}, not {expected.dtype}"
+    if got.device != expected.device:
+        return f"is on {got.device}, not on {expected.device}"
     if got.shape != expected.shape:
         return f"has shape {tuple(got.shape)}, not {tuple(expected.shape)}"
     if expected.numel() == 0 or (not expected.is_complex() and torch.equal(got, expected)):

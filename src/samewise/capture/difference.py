@@ -112,7 +112,7 @@ def _compare_call(
         return _observe(run, leaves, [each.name for each in captured.trace.inputs], survey, written)
 
     def observe_trace(filler: int) -> Observation:
-        trace = _with_empty_filled(captured.trace, filler)
+        trace = with_empty_filled(captured.trace, filler)
         return observe(lambda inputs: unflatten(captured.result, replay(trace, captured.weights, inputs)))
 
     got = observe_trace(0)
@@ -131,7 +131,7 @@ def _is_empty(step: Step) -> bool:
     return step.operator.startswith(("aten.empty", "aten.new_empty")) and step.raised is None
 
 
-def _with_empty_filled(trace: Trace, filler: int) -> Trace:
+def with_empty_filled(trace: Trace, filler: int) -> Trace:
     steps = []
     for step in trace.steps:
         steps.append(step)

@@ -142,14 +142,19 @@ class OperatorMode(private.DispatchMode):
         return recorder.apply(operator, *args, **kwargs)
 
     def _convert(self, named: dict[str, Any]) -> Any:
-        """Every spelling of `to` becomes `aten.to.dtype`, or nothing."""
+        """Every spelling of `to` becomes `aten.to.dtype`, `aten.to.device` or nothing."""
         tensor, other = named["self"], named.get("other")
         device = named.get("device") if other is None else other.device
         dtype = (named.get("dtype") or tensor.dtype) if other is None else other.dtype
-        if (device is not None and device.type != "cpu") or named.get("layout") not in (None, torch.strided):
+        if (device is not None and device.type not in ("cpu", "cuda")) or named.get("layout") not in (
+            None,
+            torch.strided,
+        ):
             self._recorder.refuse(f"a tensor is moved to {device or named['layout']}")
         copy, memory_format = named.get("copy", False), named.get("memory_format")
-        if dtype == tensor.dtype and not copy and memory_format in (None, torch.preserve_format) and tensor.is_cpu:
+        if device is not None and _resolved(device) != tensor.device:
+            return self._recorder.apply(aten.to.device, tensor, _resolved(device), dtype, False, True, memory_format)
+        if dtype == tensor.dtype and not copy and memory_format in (None, torch.preserve_format):
             return tensor
         return self._recorder.apply(aten.to.dtype, tensor, dtype, False, copy, memory_format)
 
@@ -166,3 +171,10 @@ class OperatorMode(private.DispatchMode):
         tensor.as_strided_(view.shape, view.stride(), view.storage_offset())
         recorder.move_slot(view, tensor)
         return tensor
+
+
+def _resolved(device: torch.device) -> torch.device:
+    """The device as a tensor that lies there names it."""
+    if device.type == "cpu":
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device

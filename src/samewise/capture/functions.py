@@ -60,8 +60,6 @@ class FunctionMode(TorchFunctionMode):
                 return function(*args)
         if name in _ESCAPES:
             recorder.refuse(f"{_ESCAPES[name]} ({name})")
-        if torch.is_autocast_enabled("cpu"):
-            recorder.refuse("autocast is on")
         if key in _GEOMETRY:
             tensor = args[0] if args else kwargs["input"]
             if recorder.is_constant_shape(tensor):
@@ -259,9 +257,7 @@ def _deep_copy(recorder: Recorder, tensor: Tensor, memo: object) -> Any:
 def _tensor(recorder: Recorder, data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
     if isinstance(data, Tensor) or not is_computed(data):
         return NotImplemented
-    if device is not None and torch.device(device).type != "cpu":
-        recorder.refuse(f"a tensor is made on {device}")
-    return tensor_from(recorder, data, dtype)
+    return recorder.placed(tensor_from(recorder, data, dtype), device)
 
 
 @_handles(_HANDLERS, torch.asarray)
@@ -271,14 +267,14 @@ def _as_array(recorder: Recorder, obj: Any, **options: Any) -> Any:
 
 @_handles(_HANDLERS, Tensor.new_tensor)
 def _new_tensor(recorder: Recorder, tensor: Tensor, data: Any, dtype: Any = None, **options: Any) -> Any:
-    return _tensor(recorder, data, dtype or tensor.dtype, **options)
+    return _tensor(recorder, data, dtype or tensor.dtype, options.get("device") or tensor.device)
 
 
 @_handles(_HANDLERS, Tensor.new)
 def _new(recorder: Recorder, tensor: Tensor, *args: Any, **options: Any) -> Any:
     if len(args) == 1 and type(args[0]) in (list, tuple):
-        return _tensor(recorder, args[0], tensor.dtype, **options)
+        return _tensor(recorder, args[0], tensor.dtype, options.get("device") or tensor.device)
     sizes = args[0] if len(args) == 1 and isinstance(args[0], torch.Size) else args
     if options or not sizes or not all(isinstance(size, int) for size in sizes):
         return NotImplemented
-    return recorder.apply(aten.empty.memory_format, list(sizes), dtype=tensor.dtype)
+    return recorder.apply(aten.empty.memory_format, list(sizes), dtype=tensor.dtype, device=tensor.device)

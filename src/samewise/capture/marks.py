@@ -21,7 +21,7 @@ def copy_leaves(leaves: Sequence[Any], with_attributes: bool = True) -> list[Any
         number = private.storage_of(tensor)
         if number not in storages:
             storages[number] = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
-        blank = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         if with_attributes:
             vars(blank).update(vars(tensor))
         return blank.set_(storages[number], tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -59,7 +59,7 @@ class Backup:
 
 
 def _bytes(storage: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def foreign_random_state() -> tuple[Any, ...]:
@@ -68,12 +68,26 @@ def foreign_random_state() -> tuple[Any, ...]:
     return random.getstate(), *(part.tobytes() if isinstance(part, np.ndarray) else repr(part) for part in state)
 
 
+def generator_states() -> list[torch.Tensor]:
+    """The state of PyTorch's generator on the CPU, then on each GPU if CUDA is in use."""
+    return [generator.get_state() for generator in _generators()]
+
+
+def set_generator_states(states: Sequence[torch.Tensor]) -> None:
+    for generator, state in zip(_generators(), states, strict=False):
+        generator.set_state(state)
+
+
+def _generators() -> tuple[torch.Generator, ...]:
+    return torch.default_generator, *torch.cuda.default_generators
+
+
 @contextlib.contextmanager
 def random_state_kept() -> Iterator[None]:
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    states = generator_states(), random.getstate(), np.random.get_state()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
+        set_generator_states(states[0])
         random.setstate(states[1])
         np.random.set_state(states[2])

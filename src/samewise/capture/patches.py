@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from samewise.capture import fast_paths, private, substitutes
+from samewise.capture.marks import generator_states
 from samewise.capture.origins import Locator, call_layer
 from samewise.capture.stand_ins import code_with_stand_ins
 from samewise.capture.survey import Survey
@@ -110,7 +111,7 @@ class _Seeding:
 
 def _generator_state() -> bytes:
     with private.unobserved():
-        return torch.get_rng_state().numpy().tobytes()
+        return b"".join(state.numpy().tobytes() for state in generator_states())
 
 
 def _call_script(original: Any, script: object, /, *args: Any, **kwargs: Any) -> Any:

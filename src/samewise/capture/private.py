@@ -44,6 +44,8 @@ _find("torch", "_native_multi_head_attention")
 _find("torch", "_transformer_encoder_layer_fwd")
 _find("torch", "nn.Module._compiled_call_impl")
 _find("torch", "nn.Module._call_impl")
+_has_kernel = _find("torch", "_C._dispatch_has_kernel_for_dispatch_key")
+is_autocast_on = _find("torch", "_C._is_any_autocast_enabled")
 assert_true = _find("torch", "_assert_async")
 without_function_modes = _find("torch", "_C.DisableTorchFunction")
 
@@ -83,8 +85,47 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def current_stream(gpu: int) -> int:
+    """The handle of this thread's stream, several times faster than `torch.cuda.current_stream` gives it."""
+    return torch._C._cuda_getCurrentRawStream(gpu)
+
+
+def is_allocator_caching() -> bool:
+    """Whether the GPU's memory comes from PyTorch's own pools, as it does unless the environment says otherwise."""
+    return torch.cuda.get_allocator_backend() == "native" and torch._C._cuda_cudaCachingAllocator_is_enabled()
+
+
+def library_settings() -> tuple[Any, ...]:
+    """What steers PyTorch's choice of kernels for products, convolutions and attention on a GPU."""
+    c = torch._C
+    precisions = (c._get_fp32_precision_getter("cuda", each) for each in ("matmul", "conv"))
+    sums = (
+        c._get_cublas_allow_fp16_reduced_precision_reduction(),
+        c._get_cublas_allow_bf16_reduced_precision_reduction(),
+    )
+    attention = c._get_flash_sdp_enabled(), c._get_mem_efficient_sdp_enabled(), c._get_cudnn_sdp_enabled()
+    cudnn = c._get_cudnn_enabled(), c._get_cudnn_benchmark(), c._get_cudnn_deterministic()
+    return (
+        *precisions,
+        *sums,
+        c._get_cublas_allow_fp16_accumulation(),
+        *attention,
+        *cudnn,
+        c._get_deterministic_algorithms(),
+    )
+
+
 def schema_of(operator: Any) -> Any:
     return operator._schema
+
+
+def is_open_to_autocast(operator: Any) -> bool:
+    """Whether an operator is made of others, which autocast sees unless it has a rule for the operator itself."""
+    keys = (
+        key for device, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")) if torch.is_autocast_enabled(device)
+    )
+    name = operator.name()
+    return _has_kernel(name, "CompositeImplicitAutograd") and not all(_has_kernel(name, key) for key in keys)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

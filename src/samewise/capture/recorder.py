@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 import torch
 
 from samewise.capture import private
+from samewise.capture.asserts import raise_as_on_the_cpu
+from samewise.capture.autocast import autocast_dtypes, casts_inside, without_autocast
 from samewise.capture.marks import Backup
 from samewise.capture.origins import Locator
 from samewise.capture.replay import QUERIES, build_tensor
@@ -35,11 +37,11 @@ _PLAIN = frozenset({type(None), bool, int, float, complex, str})
 
 
 def objection_to(tensor: torch.Tensor) -> str | None:
-    """What keeps a tensor from being plain numbers in the CPU's memory, to follow "is"."""
+    """What keeps a tensor from being plain numbers in the memory of the CPU or of a GPU, to follow "is"."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return f"a {type(tensor).__name__}, a subclass of Tensor"
-    if not tensor.is_cpu:
-        return f"on {tensor.device}, not on the CPU"
+    if not tensor.is_cpu and not (tensor.is_cuda and torch.version.cuda):
+        return f"on {tensor.device}, not on the CPU or an NVIDIA GPU"
     if tensor.is_nested:
         return "a nested tensor"
     if tensor.layout != torch.strided:
@@ -171,6 +173,17 @@ class Recorder:
             self._computed_by_storage[storage][1].append(example)
         return example
 
+    def placed(self, tensor: torch.Tensor, device: torch.device | str | int | None) -> torch.Tensor:
+        """A tensor that was made on the CPU, on `device` or else on the default one."""
+        device = torch.get_default_device() if device is None else torch.device(device)
+        if device.type not in ("cpu", "cuda"):
+            self.refuse(f"a tensor is made on {device}")
+        return (
+            tensor
+            if device.type == "cpu"
+            else self.apply(torch.ops.aten.to.device, tensor, device, tensor.dtype, False, True)
+        )
+
     def move_slot(self, source: torch.Tensor, target: torch.Tensor) -> None:
         """From here on, the object `target` stands for what `source` holds."""
         self._bind(target, self.slot_of(source))
@@ -261,7 +274,9 @@ class Recorder:
             written = signature.written(values)
             writes = tuple(map(self._prepare_write, written))
             step = Step(signature.name, tuple(positional), tuple(keywords), (), self.locator.here(), writes)
-            result = self._attempt(step, operator, *_real(args), **{key: _real(x) for key, x in kwargs.items()})
+            result = self._attempt(
+                step, self._run, step, operator, _real(args), {k: _real(x) for k, x in kwargs.items()}
+            )
 
             operands = [x for x in flat(values) if isinstance(x, torch.Tensor)]
             examples: list[TensorExample | NumberExample | None] = []
@@ -275,6 +290,16 @@ class Recorder:
                 if isinstance(example, NumberExample):
                     self.pin(Node(self, example.value, example.slot))
         return result
+
+    def _run(self, step: Step, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        with without_autocast():
+            raise_as_on_the_cpu(operator, args, kwargs)
+        is_repeatable = not step.writes and torch.Tag.nondeterministic_seeded not in operator.tags
+        is_composite = is_repeatable and autocast_dtypes() and private.is_open_to_autocast(operator)
+        if is_composite and casts_inside(lambda: operator(*args, **kwargs)):
+            self.refuse(f"autocast changes the precision inside {step.operator}")
+        with without_autocast():
+            return operator(*args, **kwargs)
 
     def _prepare_write(self, tensor: torch.Tensor) -> Slot:
         storage = private.storage_of(tensor)
@@ -345,4 +370,6 @@ def _name_dtype(dtype: torch.dtype) -> DType | Named:
 
 def _describe(tensor: torch.Tensor, slot: Slot, shares: Slot | None) -> TensorExample:
     offset = int(tensor.storage_offset())
-    return TensorExample(slot, _name_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), offset, shares)
+    return TensorExample(
+        slot, _name_dtype(tensor.dtype), tuple(tensor.shape), tensor.stride(), offset, shares, str(tensor.device)
+    )

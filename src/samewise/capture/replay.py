@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from samewise.capture.asserts import raise_as_on_the_cpu
+from samewise.capture.autocast import without_autocast
 from samewise.capture.hazards import may_kill_eager
 from samewise.capture.schemas import flat, operator_named
 from samewise.errors import located
@@ -64,9 +66,12 @@ def _run(step: Step, look_up: Callable[[Slot], Any]) -> list[Any]:
     if step.operator == "tensor":
         example = step.results[0] if step.results else None
         dtype = _decode(example.dtype, look_up) if isinstance(example, TensorExample) else torch.int64
-        return [build_tensor(args[0], args[1], dtype)]
+        return [build_tensor(args[0], args[1], dtype).to(getattr(example, "device", "cpu"))]
     kwargs = {name: _decode(argument, look_up) for name, argument in step.keywords}
-    return flat(operator_named(step.operator)(*args, **kwargs))
+    operator = operator_named(step.operator)
+    with without_autocast():
+        raise_as_on_the_cpu(operator, args, kwargs)
+        return flat(operator(*args, **kwargs))
 
 
 def _decode(argument: Argument, look_up: Callable[[Slot], Any]) -> Any:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from samewise.capture.asserts import without_device_asserts
+from samewise.capture.autocast import without_cached_casts
 from samewise.capture.dispatch import OperatorMode
 from samewise.capture.functions import FunctionMode
 from samewise.capture.marks import Backup, copy_leaves, foreign_random_state, random_state_kept
@@ -66,7 +68,7 @@ def run_traced(model: Model, structure: Structure, leaves: Sequence[Any], survey
     """Leaves the model's Python state as the run made it: `survey` can tell what changed, and restore it."""
     recorder = Recorder(survey.name_of)
     operators = OperatorMode(recorder)
-    with random_state_kept(), torch.inference_mode(), contextlib.closing(recorder):
+    with random_state_kept(), torch.inference_mode(), without_cached_casts(), contextlib.closing(recorder):
         # A trace would freeze an attribute of a tensor. Without it, the run differs from a plain one, which has it.
         copies = copy_leaves(leaves, with_attributes=False)
         inputs = list(map(recorder.add_input, name_inputs(model, structure), copies))
@@ -144,4 +146,5 @@ def rehearse(model: Model, structure: Structure, leaves: Sequence[Any], written:
 
 def run_plain(model: Model, structure: Structure, leaves: Sequence[Any]) -> Any:
     args, kwargs = unflatten(structure, leaves)
-    return call_model(model, args, kwargs)
+    with without_device_asserts(model, leaves):
+        return call_model(model, args, kwargs)

@@ -68,8 +68,16 @@ def _state(name: str) -> Unsupported:
 
 def _slots_that_follow_data(trace: Trace) -> set[Slot]:
     """The slots whose values depend on the elements of an input, or on chance."""
+    given = {each.example.slot for each in trace.inputs if isinstance(each.example, TensorExample)}
+    return slots_that_follow(trace, given, _is_random)
+
+
+def slots_that_follow(
+    trace: Trace, sources: set[Slot], is_source: Callable[[Step], bool] = lambda _: False
+) -> set[Slot]:
+    """The slots whose values depend on the elements of `sources`, or on a step that `is_source`."""
     bases: dict[Slot, Slot] = {}
-    following = {each.example.slot for each in trace.inputs if isinstance(each.example, TensorExample)}
+    following = set(sources)
     for step in trace.steps:
         results: list[Any] = [result for result in step.results if result is not None]
         for result in results:
@@ -77,7 +85,7 @@ def _slots_that_follow_data(trace: Trace) -> set[Slot]:
                 bases[result.slot] = bases.get(result.shares, result.shares)
         if step.operator in _READ_NO_DATA or step.operator.startswith(_FACTORIES):
             continue
-        if _is_random(step) or any(bases.get(slot, slot) in following for slot in slots_read_by(step)):
+        if is_source(step) or any(bases.get(slot, slot) in following for slot in slots_read_by(step)):
             following.update(bases.get(slot, slot) for slot in (*step.writes, *(result.slot for result in results)))
     return following | {view for view, base in bases.items() if base in following}
 

@@ -61,14 +61,14 @@ def capture(model: Model, structure: Structure, leaves: Sequence[Any]) -> Captur
             raise _blame(error, model, structure, leaves, survey) from error.__cause__
         finally:
             survey.restore()
+    if len(gpus := set(traced.trace.devices.values()) - {"cpu"}) > 1:
+        raise Unsupported(f"the model uses more than one GPU: {', '.join(sorted(gpus))}")
     recorder = traced.recorder
     written = tuple(sorted(recorder.written_weights))
     return Capture(traced.trace, tuple(recorder.weight_tensors), traced.result, written, tuple(changed))
 
 
 def _check_inputs(model: Model, structure: Structure, leaves: Sequence[Any]) -> None:
-    if torch.is_autocast_enabled("cpu"):
-        raise Unsupported("autocast is on")
     for name, leaf in zip(name_inputs(model, structure), leaves, strict=True):
         if isinstance(leaf, torch.Tensor):
             if objection := objection_to(leaf):

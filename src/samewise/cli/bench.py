@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> Report:
             times["eager"] = _time(lambda: source.model(*args, **kwargs), options.seconds)
 
     shapes = [list(x.shape) for x in flatten((args, kwargs), is_array)[0]]
-    target, fallbacks = model._engine.target.name, len(model.fallbacks)
+    target, fallbacks = model._engine.gpu_target or model._engine.cpu.target.name, len(model.fallbacks)
     data = {"shapes": shapes, "target": target, "threads": model.threads, "fallbacks": fallbacks}
     lines = [
         f"Inputs {', '.join(map(str, shapes))}; target {target}; threads {model.threads}; fallbacks {fallbacks}",

@@ -45,7 +45,7 @@ class ProgramWriter:
         self.f = f = Routine(name, ["ptr", "ptr", "ptr"])
         self._path, self._program, self._graph, self._weights = path, program, program.graph, weights
         self._model, self._inputs, self._outputs, _ = f.parameters
-        self._sizes = Sizes(f, target)
+        self._sizes = Sizes(f)
         self._sizes.values[THREADS] = f.word(self._model, handle.THREADS)
         self._constants = f.word(self._model, handle.WEIGHTS, "ptr")
         self._leaves: list[Register] = []

@@ -49,7 +49,7 @@ class Planner:
     def _add(self, term: Term) -> None:
         if isinstance(term, Expr):
             self._patches += len(self._words), self._terms.setdefault(term, 2 * len(self._blocks) + len(self._terms))
-        self._words.append(0 if isinstance(term, Expr) else segments._as_word(term, term))
+        self._words.append(0 if isinstance(term, Expr) else segments.as_word(term, term))
 
     def run(
         self,

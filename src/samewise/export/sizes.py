@@ -14,7 +14,6 @@ from samewise.ir.expr import Expr, Shape, Term, dtype_of, highest, lowest
 from samewise.ir.rewriting import walk
 from samewise.kernels import instructions
 from samewise.target.builder import Register
-from samewise.target.cpu import Target
 
 _TOO_LARGE = "this input needs more memory than any machine has"
 
@@ -22,8 +21,8 @@ _TOO_LARGE = "this input needs more memory than any machine has"
 class Sizes:
     """Remembers what it has emitted, so it may be called only where all later code is sure to have passed."""
 
-    def __init__(self, f: Routine, target: Target) -> None:
-        self.f, self._target = f, target
+    def __init__(self, f: Routine) -> None:
+        self.f = f
         self.values: dict[Expr, Register] = {}
 
     def __call__(self, term: Term) -> Register:
@@ -77,7 +76,7 @@ class Sizes:
             return total
         if node.op == "cast" and node.dtype is INDEX and operands[0].is_float:
             self.f.require(self.f.intrinsic("fabs", operands[0]) < 2.0**63, Status.NO_MEMORY, _TOO_LARGE)
-        return instructions.operation(node, operands, self._target)
+        return instructions.operation(node, operands)
 
     def _exact(self, operation: str, a: Register, b: Register, whole: Expr) -> Register:
         f = self.f

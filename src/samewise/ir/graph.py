@@ -93,6 +93,8 @@ class Update(Definition):
     """Scans, scatters and recurrences. The output starts as `initial`; then, for each of `axes(extents)` in order,
     `output[indices] = value` if `condition`. Those three may load the output as it then is. Steps that differ only
     in the last `independent` extents write different elements and read none of them, so they may run at once.
+
+    If it `is_scan`, each step combines an element with the one before it along one axis, by an associative function.
     """
 
     initial: Term
@@ -101,6 +103,7 @@ class Update(Definition):
     value: Term
     condition: Term
     independent: int = 0
+    is_scan: bool = False
 
     FORMULAS = ("initial", "indices", "value", "condition")
 
@@ -120,7 +123,14 @@ class Sort(Definition):
 
 
 @dataclass(frozen=True, eq=False)
-class MatMul(Definition):
+class Contraction(Definition):
+    """A sum of products in float32. Eager's operands, widened exactly, and its result are of `precision`."""
+
+    precision: DType = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul(Contraction):
     """The sum over `depth` of `left * right`, in float32. `left` does not depend on the last axis."""
 
     depth: Expr
@@ -131,7 +141,7 @@ class MatMul(Definition):
 
 
 @dataclass(frozen=True, eq=False)
-class Convolution(Definition):
+class Convolution(Contraction):
     """In float32, with a weight of constant shape. `padding` is that before each axis; all outside the input is 0."""
 
     input: Tensor
@@ -147,12 +157,13 @@ class Convolution(Definition):
 
 
 @dataclass(frozen=True, eq=False)
-class Attention(Definition):
+class Attention(Contraction):
     """`softmax(scale * query @ key.T + bias) @ value` in float32; a row whose scores are all -inf gives zeros.
 
     The output's axes are (*batch, row, channel). Besides the batch, `query` is over (row, `depth`), `key` over
     (`position`, `depth`), `bias` over (row, `position`) and `value` over (`position`, channel). A score is -inf,
-    even in place of NaN, where `visible`, which is over (row, `position`) too, does not hold.
+    even in place of NaN, where `visible`, which is over (row, `position`) too, does not hold. If it
+    `is_causal`, those two say no more than that a row sees the positions up to its own.
     """
 
     depth: Expr
@@ -163,6 +174,7 @@ class Attention(Definition):
     bias: Term
     scale: Term
     visible: Term
+    is_causal: bool = False
 
     FORMULAS = ("query", "key", "value", "bias", "scale", "visible")
 
@@ -230,7 +242,8 @@ class Read(Node):
 @dataclass(frozen=True, eq=False)
 class Fallback(Node):
     """Runs the trace's step of that `number` in PyTorch. `results` has the step's own, then the new contents of each
-    argument that it writes. A result is a tensor whose extents are new symbols, a symbol, or None.
+    argument that it writes. A result is a tensor whose extents are new symbols, a symbol, or None. `devices` has
+    the place of each tensor among the arguments in eager.
     """
 
     step: Step
@@ -238,6 +251,7 @@ class Fallback(Node):
     results: tuple[Tensor | Expr | None, ...]
     why: str
     number: int
+    devices: Mapping[Slot, str]
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -310,6 +324,8 @@ class Graph:
     name: str | None = None
     # A call warns where the floored and the rounded shape of a resize differ.
     roundings: tuple[tuple[Shape, Shape, Origin], ...] = ()
+    # The results that eager gives on the CPU, although it uses a GPU.
+    on_host: frozenset[Tensor] = frozenset()
 
     @property
     def is_one_segment(self) -> bool:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from samewise.ir import sizes
 from samewise.ir.elements import Tensor
+from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term, variable, variables_of, varies
 from samewise.ir.rewriting import substitute
 
@@ -55,6 +56,12 @@ def stride_along(index: Term, along: Term) -> Term | None:
     """How far `index` moves for each step of a variable, if the sizes settle that."""
     _, step, rest = linear_in(index, along)
     return step if rest == 0 and not varies(step) else None
+
+
+def outermost_first(variables: Sequence[Expr], place: Term, hint: Evaluator) -> list[Expr]:
+    """The variables by how far each moves `place` at the sizes of `hint`."""
+    strides = {each: stride_along(place, each) for each in variables}
+    return sorted(variables, key=lambda each: 0 if strides[each] is None else -hint(strides[each]))
 
 
 def merge_axes(variables: Sequence[Expr], terms: Sequence[Term]) -> tuple[list[Expr], list[Term]]:

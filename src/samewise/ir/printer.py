@@ -28,6 +28,9 @@ _ATOM = 9
 _LONGEST = 400  # Shared operands are written out each time, so text can grow exponentially.
 
 
+_UNSHOWN = ("origins", "output", "reason", "precision")
+
+
 class Printer:
     """Numbers the variables of reductions in the order in which it meets them."""
 
@@ -129,5 +132,5 @@ def _describe(node: Node) -> str:
         return f"{node.reason.failure.name.lower()} {show(node.holds)}"
     if isinstance(node, Fallback):
         return f"fallback {node.step.operator}{show(tuple(node.arguments.values()))}"
-    names = [field.name for field in dataclasses.fields(node) if field.name not in ("origins", "output", "reason")]
+    names = [field.name for field in dataclasses.fields(node) if field.name not in _UNSHOWN]
     return f"{type(node).__name__}({', '.join(f'{name}={show(getattr(node, name))}' for name in names)})"

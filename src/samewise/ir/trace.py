@@ -81,6 +81,7 @@ class TensorExample:
     strides: tuple[int, ...]
     offset: int = 0
     shares: Slot | None = None
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)
@@ -136,3 +137,20 @@ class Trace:
     weights: tuple[Weight, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Slot, ...]
+
+    @property
+    def examples(self) -> list[TensorExample]:
+        """Of every tensor."""
+        given = [each.example for each in self.inputs] + [each.example for each in self.weights]
+        examples = (*given, *(result for step in self.steps for result in step.results))
+        return [each for each in examples if isinstance(each, TensorExample)]
+
+    @property
+    def devices(self) -> dict[Slot, str]:
+        """Where each tensor lay in the traced run."""
+        return {each.slot: each.device for each in self.examples}
+
+    @property
+    def gpu(self) -> str | None:
+        """The one GPU that the traced run used, such as "cuda:0"."""
+        return next((device for device in self.devices.values() if device != "cpu"), None)

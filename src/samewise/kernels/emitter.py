@@ -55,7 +55,7 @@ class Emitter:
         if term not in self._values:
             for node in walk([term], self._enter):
                 operands = [self(arg) for arg in node.args]
-                self._values[node] = instructions.operation(node, operands, self.frame.target)
+                self._values[node] = instructions.operation(node, operands, self.frame.target.name == "avx512")
         return self._values[term]
 
     @contextlib.contextmanager
@@ -310,9 +310,7 @@ class Emitter:
         return total.get()
 
     def _combine(self, kind: str, a: Register, b: Register, like: Term) -> Register:
-        if kind in ("max", "min"):
-            return instructions.extreme(kind == "max", a, b, dtype_of(like))
-        return a + b if kind == "sum" else a * b
+        return instructions.combine(kind, a, b, dtype_of(like))
 
     def _fold(self, kind: str, vector: Register, like: Term) -> Register:
         while vector.lanes > 2:
@@ -320,5 +318,4 @@ class Emitter:
             vector = self._combine(
                 kind, self.f.shuffle(vector, vector, low), self.f.shuffle(vector, vector, high), like
             )
-        first, second = (self.f.emit(f"extractelement {vector}, i32 {k}", vector.kind) for k in range(2))
-        return self._combine(kind, first, second, like)
+        return self._combine(kind, self.f.lane(vector, 0), self.f.lane(vector, 1), like)

@@ -10,7 +10,6 @@ from samewise.ir.expr import Expr, Term, dtype_of, highest, lowest, varies
 from samewise.ir.scalars import constant_value
 from samewise.target import maths
 from samewise.target.builder import Function, Register
-from samewise.target.cpu import Target
 
 _PLAIN = {"and": "and", "or": "or", "xor": "xor", "add": "add", "subtract": "sub", "multiply": "mul"}
 _FLOAT = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv"}
@@ -34,7 +33,7 @@ def constant(f: Function, value: float, dtype: DType) -> Register:
     return f.constant(numbers.to_bits(value, dtype) if dtype.is_half else value, kind_of(dtype))
 
 
-def operation(node: Expr, operands: Sequence[Register], target: Target) -> Register:
+def operation(node: Expr, operands: Sequence[Register], has_scalef: bool = False) -> Register:
     op, source, f = node.op, dtype_of(node.args[-1]), operands[0].function
     if source is INDEX and op != "cast":
         values = node.args[op == "select" :]
@@ -66,13 +65,20 @@ def operation(node: Expr, operands: Sequence[Register], target: Target) -> Regis
             return f.emit(f"fneg {a}", a.kind, a.lanes)
         if op in ("absolute", "fma"):
             return f.intrinsic("fabs" if op == "absolute" else op, *operands)
-        return maths.apply(op, operands, target.name == "avx512")
+        return maths.apply(op, operands, has_scalef)
     if op in _PLAIN:
         return f.binary(_PLAIN[op], *operands)
     if op in ("shift_left", "shift_right"):
         instruction = "shl" if op == "shift_left" else "ashr" if source.is_signed else "lshr"
         return f.binary(instruction, a, operands[1] & source.bits - 1)
     return _division(node, a, operands[1])
+
+
+def combine(kind: str, a: Register, b: Register, dtype: DType) -> Register:
+    """One step of a reduction of that kind."""
+    if kind in ("max", "min"):
+        return extreme(kind == "max", a, b, dtype)
+    return a + b if kind == "sum" else a * b
 
 
 def extreme(larger: bool, a: Register, b: Register, dtype: DType) -> Register:

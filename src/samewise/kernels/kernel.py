@@ -47,8 +47,39 @@ class Kernel:
     node: Node
 
 
-class Frame:
+class Flattener:
+    """Rewrites loads by their address in memory."""
+
+    def __init__(self, orders: Mapping[Tensor, tuple[int, ...]]) -> None:
+        self._orders = orders
+        self._flat: dict[Tensor, Tensor] = {}
+        self._whole: dict[Tensor, Tensor] = {}
+
+    def flat(self, tensor: Tensor) -> Tensor:
+        """The same memory with one axis."""
+        if tensor not in self._flat:
+            self._flat[tensor] = Tensor(tensor.name, tensor.dtype, (tensor.size,), tensor.low, tensor.high)
+            self._whole[self._flat[tensor]] = tensor
+        return self._flat[tensor]
+
+    def address(self, tensor: Tensor, indices: Shape) -> Term:
+        return address(tensor, self.flattened_all(indices), self._orders)
+
+    def flattened(self, term: Term) -> Term:
+        """`term`, with each load by its address."""
+
+        def by_address(tensor: Tensor, indices: Shape, mask: Term) -> Term:
+            return load(self.flat(tensor), (address(tensor, indices, self._orders),), mask)
+
+        return replace_loads(term, by_address)
+
+    def flattened_all(self, terms: Sequence[Term]) -> Shape:
+        return tuple(map(self.flattened, terms))
+
+
+class Frame(Flattener):
     def __init__(self, context: Context) -> None:
+        super().__init__(context.orders)
         self.context, self.target = context, context.target
         self.function = Function("KERNEL", ["ptr", "ptr", "i64", "i64", "ptr"])
         self._arguments, self._bases, self.first, self.last, self._scratch = self.function.parameters
@@ -57,8 +88,6 @@ class Frame:
         self._words = 0
         self._scratch_size: Term = 0
         self._loaded: dict[Tensor | Expr, Register] = {}
-        self._flat: dict[Tensor, Tensor] = {}
-        self._whole: dict[Tensor, Tensor] = {}
 
     def size(self, term: Term) -> Register:
         """A term that the sizes settle, as 64 bits."""
@@ -96,27 +125,6 @@ class Frame:
         self.function.invoke(f"@{helper.name}", arguments)
         return helper
 
-    def flat(self, tensor: Tensor) -> Tensor:
-        """The same memory with one axis."""
-        if tensor not in self._flat:
-            self._flat[tensor] = Tensor(tensor.name, tensor.dtype, (tensor.size,), tensor.low, tensor.high)
-            self._whole[self._flat[tensor]] = tensor
-        return self._flat[tensor]
-
-    def address(self, tensor: Tensor, indices: Shape) -> Term:
-        return address(tensor, self.flattened_all(indices), self.context.orders)
-
-    def flattened(self, term: Term) -> Term:
-        """`term`, with each load by its address."""
-
-        def by_address(tensor: Tensor, indices: Shape, mask: Term) -> Term:
-            return load(self.flat(tensor), (address(tensor, indices, self.context.orders),), mask)
-
-        return replace_loads(term, by_address)
-
-    def flattened_all(self, terms: Sequence[Term]) -> Shape:
-        return tuple(map(self.flattened, terms))
-
     @contextlib.contextmanager
     def tasks(self, counts: Sequence[Term]) -> Iterator[list[Register]]:
         """Loops over this call's tasks, and gives each one's place in a grid of `counts`."""
@@ -138,11 +146,15 @@ class Frame:
             digits[-1].set(place[-1] + carry)
 
     def finish(self, kind: str, node: Node, tasks: Term, cycles: Term, flops: Term = 0) -> Kernel:
-        text = module(self.function, *self._helpers)
-        name = f"{kind}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
-        text = text.replace("@KERNEL", f"@{name}")
+        name, text = named(kind, module(self.function, *self._helpers))
         return Kernel(name, text, tuple(self._parameters), tasks, cycles, self._scratch_size, flops, kind, node)
 
     def _next_word(self) -> Register:
         self._words += 1
         return self.function.load(self._arguments.at(self._words - 1, "i64"), "i64")
+
+
+def named(kind: str, text: str) -> tuple[str, str]:
+    """A name that the text settles, and the text with its function `KERNEL` so named."""
+    name = f"{kind}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+    return name, text.replace("@KERNEL", f"@{name}")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,8 @@ from samewise.ir.graph import Compute, Condition, Node
 from samewise.ir.scalars import constant, parts_of
 from samewise.ir.trace import Origin
 from samewise.operators.values import Contents, Storage, Value, of_tensor, whole
+
+Objection = Callable[[Node], "str | None"]
 
 
 class Restart(Exception):
@@ -42,10 +45,13 @@ class Knowledge:
 
 
 class Builder:
-    """A `general` program assumes nothing about the example, and takes no shortcut that a NaN could spoil."""
+    """A `general` program assumes nothing about the example, and takes no shortcut that a NaN could spoil.
 
-    def __init__(self, knowledge: Knowledge, general: bool) -> None:
-        self.knowledge, self.general = knowledge, general
+    `objection_to` says why the device should not be given a node, if there is a reason.
+    """
+
+    def __init__(self, knowledge: Knowledge, general: bool, objection_to: Objection) -> None:
+        self.knowledge, self.general, self.objection_to = knowledge, general, objection_to
         self.nodes: list[Node] = list(knowledge.premises)
         self.constants: dict[Tensor, np.ndarray[Any, Any]] = {}
         self.example: dict[Expr, Any] = {}
@@ -64,12 +70,14 @@ class Builder:
         return Tensor(f"t{self._tensors}", dtype, shape, *(() if dtype.is_float else (low, high)))
 
     def constant(self, array: np.ndarray[Any, Any], dtype: DType, name: str = "") -> Value:
+        """Of more than one float, `array` may be a tensor on a GPU: only its shape is read."""
         self._tensors += 1
-        known = not dtype.is_float and array.size
+        size = math.prod(array.shape)
+        known = not dtype.is_float and size
         ends = (int(array.min()), int(array.max())) if known else ()
-        tensor = Tensor(name or f"t{self._tensors}", dtype, array.shape, *ends)
+        tensor = Tensor(name or f"t{self._tensors}", dtype, tuple(array.shape), *ends)
         self.constants[tensor] = array
-        if array.size != 1:
+        if size != 1:
             return of_tensor(tensor)
         only = constant(numbers.from_bits(array.item(), dtype) if dtype is BFLOAT16 else array.item(), dtype)
         return whole(Storage(dtype, array.shape, Contents(lambda _: only, tensor)))

@@ -134,17 +134,18 @@ class Call:
         extents: Iterable[Term],
         step: Callable[..., tuple[Shape, Term, Term]],
         independent: int = 0,
+        is_scan: bool = False,
     ) -> Value:
         """A copy of `initial`, changed for each index of `extents` in row-major order.
 
         `step(current, *indices)` returns where to write, what, and whether; it may read `current`, the tensor so far.
-        Where it does not write, nothing that `what` loads is read. For `independent`, see `Update`.
+        Where it does not write, nothing that `what` loads is read. For the last two, see `Update`.
         """
         extents = as_shape(extents)
         output = self.builder.tensor(initial.dtype, initial.shape)
         indices, value, condition = step(of_tensor(output), *axes(extents))
         parts = initial[axes(initial.shape)], extents, tuple(indices), cast(value, output.dtype), condition
-        return self.define(Update(output, *parts, independent, origins=self.origins))
+        return self.define(Update(output, *parts, independent, is_scan, origins=self.origins))
 
     def sort(self, keys: Value, count: Term | None = None) -> Value:
         """The int64 positions that stably sort the last axis of int64 `keys`, or the first `count` of them."""
@@ -180,6 +181,8 @@ class Call:
         return value.storage.contents.tensor
 
     def define(self, node: Definition) -> Value:
+        if objection := self.builder.objection_to(node):
+            raise Unsupported(objection)
         self.builder.nodes.append(node)
         return of_tensor(node.output)
 

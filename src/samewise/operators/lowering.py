@@ -11,13 +11,13 @@ from samewise.errors import Unsupported
 from samewise.ir.dtypes import INDEX, DType
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, dtype_of, symbol
-from samewise.ir.graph import Fallback, Graph
+from samewise.ir.graph import Alias, Fallback, Graph
 from samewise.ir.rewriting import symbols
 from samewise.ir.scalars import all_of, equal
 from samewise.ir.trace import NumberExample, Origin, Slot, Step, TensorExample, Trace
 from samewise.operators import aliasing, python
 from samewise.operators.boundary import Boundary
-from samewise.operators.builder import Builder, Knowledge, Restart
+from samewise.operators.builder import Builder, Knowledge, Objection, Restart
 from samewise.operators.call import Call, RaisedAsTraced
 from samewise.operators.ranks import blind_squeezes
 from samewise.operators.registry import Rule, pure_forms, rule_for
@@ -35,15 +35,17 @@ def lower(
     state: Sequence[int] = (),
     general: bool = False,
     stop: int | None = None,
+    objection_to: Objection = lambda _: None,
 ) -> Graph:
     """`groups` are the positions of arguments that share a storage. `state` are the indices of weights that may
     change between calls, besides those that the trace writes. With `stop`, the graph has only the checks of the steps
-    before that one. Raises `Unsupported` if the trace cannot be lowered even with fallbacks.
+    before that one. An operator falls back if there is an `objection_to` one of its nodes. Raises `Unsupported` if
+    the trace cannot be lowered even with fallbacks.
     """
     knowledge = Knowledge(state={len(trace.inputs) + index for index in state})
     while True:
         try:
-            return _Lowering(trace, Builder(knowledge, general)).run(weights, groups, stop)
+            return _Lowering(trace, Builder(knowledge, general, objection_to)).run(weights, groups, stop)
         except Restart:
             continue
         except RecursionError:
@@ -64,7 +66,7 @@ class _Lowering:
         self.values: dict[Slot, Value | Term] = {}
         self.relatives = aliasing.Relatives()
         self.meanings: dict[Tensor, tuple[int, int]] = {}
-        self.end = len(trace.steps)
+        self.end, self.devices = len(trace.steps), trace.devices
         builder.blind_squeezes = blind_squeezes(trace, _reads)
         self.last_use = {slot: k for k, step in enumerate(trace.steps) for slot in _reads(step)}
         self.last_use.update(dict.fromkeys(trace.outputs, self.end))
@@ -103,7 +105,14 @@ class _Lowering:
             dtypes,
             meanings=self.meanings,
             roundings=tuple(builder.roundings),
+            on_host=frozenset(self._on_host(results) if trace.gpu else ()),
         )
+
+    def _on_host(self, results: Sequence[Any]) -> Iterator[Tensor]:
+        for slot, result in zip(self.trace.outputs, results, strict=False):
+            memory = result.base if isinstance(result, Alias) else result
+            if isinstance(memory, Tensor) and self.devices[slot] == "cpu":
+                yield memory
 
     def _tensor_in(self, slot: Slot) -> Value:
         value = self.values[slot]
@@ -228,7 +237,8 @@ class _Lowering:
             for k, example in enumerate(step.results)
         ]
         written = [builder.tensor(target.dtype, target.shape) for target in map(self._tensor_in, step.writes)]
-        builder.nodes.append(Fallback(step, held, (*results, *written), why, op.number, origins=op.origins))
+        devices = {slot: self.devices[slot] for slot in held if slot in self.devices}
+        builder.nodes.append(Fallback(step, held, (*results, *written), why, op.number, devices, origins=op.origins))
         builder.is_cut = True
         for example, result in zip(step.results, results, strict=True):
             if isinstance(example, TensorExample) and isinstance(result, Tensor):

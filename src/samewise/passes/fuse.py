@@ -22,7 +22,8 @@ _LARGEST_FORMULA = 400
 _LARGEST_FREE_FORMULA = 12
 
 
-def fuse(graph: Graph) -> Graph:
+def fuse(graph: Graph, is_shared_by_rows: bool = False) -> Graph:
+    """If work `is_shared_by_rows`, a kernel computes an element once for all its passes over a row, as in a norm."""
     hint, constants = Evaluator(graph.example), constant_tensors(graph)
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
     whole = {*graph.escaping, *(tensor for node in graph.nodes for tensor in node.whole_inputs)}
@@ -34,7 +35,8 @@ def fuse(graph: Graph) -> Graph:
             folded = producer.output in constants and not all(
                 constants.issuperset(c.outputs) for c in consumers.values()
             )
-            if not folded and _pays(producer, list(consumers.values()), hint):
+            others = list(consumers.values())
+            if not folded and (_pays(producer, others, hint) or (is_shared_by_rows and _feeds_rows(producer, others))):
                 nodes.update({k: _inlined(producer, consumer) for k, consumer in consumers.items()})
                 del nodes[position]
                 places = list(consumers)
@@ -81,6 +83,22 @@ def _pays(producer: Compute, consumers: list[Node], hint: Evaluator) -> bool:
     one_to_one = all(_is_shifted_variable(index) for index in use.args[1:])
     count = math.prod(_likely(each.extent, hint) for each in use.variables)
     return one_to_one or count <= 1.3 * math.prod(_likely(extent, hint) for extent in output.shape)
+
+
+def _feeds_rows(producer: Compute, consumers: list[Node]) -> bool:
+    """Whether its one consumer reduces rows of it, and reads it just once in each pass."""
+    if len(consumers) != 1 or not isinstance(consumer := consumers[0], Compute) or reductions(producer.body):
+        return False
+    uses = [each for each in consumer.loads if each.detail is producer.output]
+    passes, own = reductions(consumer.body), set(axes(consumer.output.shape)) - {0}
+
+    def is_once_for_each_element(use: Expr) -> bool:
+        indices = [index for index in use.args[1:] if index != 0]
+        loops = [own, *({*each.variables, *each.detail[1]} for each in passes)]
+        return use.args[0] is True and len(indices) == len(use.variables) and set(indices) in loops
+
+    is_small = len(uses) * _size(producer.body) + _size(consumer.body) <= _LARGEST_FORMULA
+    return 1 < len(uses) <= len(passes) + 1 and is_small and all(map(is_once_for_each_element, uses))
 
 
 def _takes_any_formula(consumer: Node, use: Expr, is_free: bool) -> bool:

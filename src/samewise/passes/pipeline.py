@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from samewise.ir.graph import Graph
 from samewise.passes.choose_kernels import choose_kernels
@@ -28,6 +28,12 @@ def optimise(graph: Graph, target: Target, inspect: Callable[[str, Graph], None]
         "choose_kernels": functools.partial(choose_kernels, target=target),
         "prune_again": prune,
     }
+    return run_passes(graph, passes, inspect)
+
+
+def run_passes(
+    graph: Graph, passes: Mapping[str, Callable[[Graph], Graph]], inspect: Callable[[str, Graph], None]
+) -> Graph:
     inspect("lower", graph)
     for name, run in passes.items():
         graph = run(graph)

@@ -31,7 +31,10 @@ class Arrays(Protocol):
         """A copy without gaps, whose axes lie in `order` from the outermost."""
 
     def adopt(self, array: Any, dtype: DType) -> Any:
-        """An array of either kind as one of this kind, in the same memory."""
+        """An array of either kind as one of this kind, in the same memory unless that takes a copy between devices."""
+
+    def receive(self, array: Any, dtype: DType) -> Any:
+        """`adopt`, and a tensor is brought to this kind's device too."""
 
     def will_write(self, array: Any) -> None:
         """Raises if it is read-only."""
@@ -78,8 +81,10 @@ class NumPyArrays:
     def adopt(self, array: Any, dtype: DType) -> Any:
         if isinstance(array, np.ndarray):
             return array
-        plain = array.detach()
+        plain = array.detach() if array.is_cpu else _on_the_cpu(array.detach())
         return plain.view(sys.modules["torch"].int16).numpy().view(np.uint16) if dtype is BFLOAT16 else plain.numpy()
+
+    receive = adopt
 
     def will_write(self, array: Any) -> None:
         if not array.flags.writeable:
@@ -89,11 +94,17 @@ class NumPyArrays:
         pass
 
 
+def _on_the_cpu(tensor: Any) -> Any:
+    """A copy with the same strides."""
+    span = tensor.as_strided((span_of(tensor.shape, tensor.stride()),), (1,))
+    return span.cpu().as_strided(tensor.shape, tensor.stride())
+
+
 class TorchArrays:
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
         self.torch = torch = sys.modules["torch"]
         self.dtypes = {dtype: getattr(torch, dtype.value) for dtype in DType if dtype is not INDEX}
-        self._cpu = torch.device("cpu")
+        self.device = torch.device(device)
 
     def address(self, array: Any) -> int:
         return array.data_ptr()  # type: ignore[no-any-return]
@@ -103,7 +114,7 @@ class TorchArrays:
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
         # PyTorch parses separate sizes faster than a tuple.
-        return self.torch.empty(*shape or [()], dtype=self.dtypes[dtype], device=self._cpu)
+        return self.torch.empty(*shape or [()], dtype=self.dtypes[dtype], device=self.device)
 
     def view(self, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
         # No element is reached through the stride of a short axis, so it need not make sense.
@@ -114,7 +125,9 @@ class TorchArrays:
         return array.view(self.dtypes[dtype])
 
     def reordered(self, array: Any, order: tuple[int, ...]) -> Any:
-        return self.torch.empty_permuted(array.shape, order, dtype=array.dtype, device=self._cpu).copy_(array.detach())
+        return self.torch.empty_permuted(array.shape, order, dtype=array.dtype, device=array.device).copy_(
+            array.detach()
+        )
 
     def adopt(self, array: Any, dtype: DType) -> Any:
         if not isinstance(array, np.ndarray):
@@ -125,8 +138,11 @@ class TorchArrays:
             array, original = np.lib.stride_tricks.as_strided(span, array.shape, array.strides), array
             array[...] = original
         if dtype is BFLOAT16:
-            return self.torch.from_numpy(array.view(np.int16)).view(self.torch.bfloat16)
-        return self.torch.from_numpy(array)
+            return self.torch.from_numpy(array.view(np.int16)).view(self.torch.bfloat16).to(self.device)
+        return self.torch.from_numpy(array).to(self.device)
+
+    def receive(self, array: Any, dtype: DType) -> Any:
+        return self.adopt(array, dtype).to(self.device)
 
     def will_write(self, array: Any) -> None:
         pass
@@ -139,8 +155,8 @@ NUMPY = NumPyArrays()
 
 
 @functools.cache
-def torch_arrays() -> TorchArrays:
-    return TorchArrays()
+def torch_arrays(device: str = "cpu") -> TorchArrays:
+    return TorchArrays(device)
 
 
 def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

@@ -20,6 +20,10 @@ def folder() -> Path:
     return Path(os.environ.get("SAMEWISE_CACHE_DIR") or system.cache_home() / "samewise")
 
 
+def key_of(description: str) -> str:
+    return hashlib.sha256(description.encode()).hexdigest()[:40]
+
+
 def read(key: str) -> bytes | None:
     """An entry starts with a digest of its key and its contents, so a damaged or misplaced one is a miss."""
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -17,7 +16,7 @@ _linked: weakref.WeakValueDictionary[tuple[str, str], llvm.Library] = weakref.We
 
 def object_codes(texts: Sequence[str], target: Target, threads: int = 1) -> list[bytes]:
     setting = f"{llvm.version()} {llvm.PIPELINE} {system.triple(target.architecture)} {target}"
-    keys = {text: hashlib.sha256(f"{setting}\n{text}".encode()).hexdigest()[:40] for text in texts}
+    keys = {text: cache.key_of(f"{setting}\n{text}") for text in texts}
     found = {text: code for text, key in keys.items() if (code := cache.read(key)) is not None}
     missing = [text for text in keys if text not in found]
     for text, code in zip(missing, llvm.object_codes(missing, target, threads), strict=True):

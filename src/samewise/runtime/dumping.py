@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from samewise.ir.checker import check
 from samewise.ir.graph import Graph
 from samewise.ir.printer import listing
 from samewise.kernels.kernel import Kernel
-from samewise.target import llvm
-from samewise.target.cpu import Target
 
 
 class Dump:
@@ -36,8 +34,8 @@ class Dump:
             (self._folder / f"{next(self._graphs):02}_{name}.txt").write_text(listing(graph), "utf-8")
             check(graph)
 
-    def kernels(self, kernels: Iterable[Kernel], target: Target) -> None:
+    def kernels(self, kernels: Iterable[Kernel], assembly: Callable[[str], str]) -> None:
         if self._folder is not None:
             for name, text in {kernel.name: kernel.text for kernel in kernels}.items():
                 (self._folder / f"{name}.ll").write_text(text)
-                (self._folder / f"{name}.s").write_text(llvm.assembly(text, target))
+                (self._folder / f"{name}.s").write_text(assembly(text))

@@ -23,7 +23,7 @@ def remembered(name: str | None, shared: Sequence[object], compute: Callable[[],
     """`compute()`, which `name` must settle. A recalled result refers to the very objects in `shared`."""
     if name is None:
         return compute()
-    key = hashlib.sha256(f"{_compiler()} {name}".encode()).hexdigest()[:40]
+    key = cache.key_of(f"{_compiler()} {name}")
     if (stored := cache.read(key)) is not None:
         with contextlib.suppress(Exception):  # Another release of Python or NumPy may have written it.
             return _Reader(stored, shared).load()  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ from samewise.ir.elements import Tensor
 from samewise.ir.graph import DataCheck, Definition, Failure, Node
 from samewise.ir.trace import Trace
 from samewise.operators.lowering import slots_in
-from samewise.runtime.arrays import NUMPY
+from samewise.runtime.arrays import NUMPY, kind_of
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Progress:
     """What one call has done so far. `runs` has each program that was tried, and how many of its segments ran."""
 
     runs: dict[Any, int] = field(default_factory=dict)
-    tensors: dict[Hashable, tuple[int, Any]] = field(default_factory=dict)
+    tensors: dict[Hashable, Any] = field(default_factory=dict)
     checks: set[Hashable] = field(default_factory=set)
     # An operator in PyTorch may be random, and must not draw again until some variant likes the result.
     fallbacks: dict[Hashable, list[Any]] = field(default_factory=dict)
@@ -33,9 +33,10 @@ def prefix_names(trace: Trace, weights: Sequence[Any], fixed: Collection[int]) -
     """For each step, a name for the trace up to there. `fixed` are the call's leaves that are not among its inputs."""
     identities = {}
     for weight, tensor in zip(trace.weights, weights, strict=True):
-        array = NUMPY.adopt(tensor, weight.example.dtype)  # type: ignore[arg-type]
-        contents = array.tobytes() if weight.literal else (NUMPY.address(array), array.strides)
-        identities[weight.example.slot] = weight.example.dtype, array.shape, contents
+        arrays, dtype = kind_of(tensor), weight.example.dtype
+        place = arrays.address(tensor), arrays.strides(tensor)
+        contents = NUMPY.adopt(tensor, dtype).tobytes() if weight.literal else place  # type: ignore[arg-type]
+        identities[weight.example.slot] = dtype, tuple(tensor.shape), contents
     names, state = [], hashlib.blake2b(repr(sorted(fixed)).encode(), digest_size=16)
     for step in trace.steps:
         used = [identities.get(slot) for slot in slots_in((step.arguments, step.keywords))]

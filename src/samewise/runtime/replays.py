@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from samewise.ir.dtypes import DType
 from samewise.ir.elements import Tensor
 from samewise.ir.graph import Graph
-from samewise.runtime.segments import Plan, Segment
+from samewise.runtime.segments import Segment
 
 _CALLS_KEPT = 64
-
-
-class Replay(NamedTuple):
-    """`given` has the shape and dtype of each tensor that the segment gives."""
-
-    plan: Plan
-    given: list[tuple[tuple[int, ...], DType]]
 
 
 class Replays:
@@ -31,15 +23,15 @@ class Replays:
         self.taken = [positions[each] for each in segment.taken]
         returned = [segment.given.index(result) for result in graph.results if isinstance(result, Tensor)]
         self.returned = None if returned == list(range(len(segment.given))) else returned
-        self._recent: dict[tuple[Any, ...], Replay] = {}
+        self._recent: dict[tuple[Any, ...], Any] = {}
 
-    def keep(self, threads: int, leaves: Sequence[Any], plan: Plan) -> None:
+    def keep(self, threads: int, leaves: Sequence[Any], plan: Any) -> None:
         if len(self._recent) >= _CALLS_KEPT:
             self._recent.clear()
-        given = [(shape, tensor.dtype) for tensor, shape in zip(self.segment.given, plan.shapes, strict=True)]
-        self._recent[(threads, *[leaf.shape for leaf in leaves])] = Replay(plan, given)
+        self._recent[(threads, *[leaf.shape for leaf in leaves])] = plan
 
-    def find(self, threads: int, leaves: Sequence[Any]) -> Replay | None:
+    def find(self, threads: int, leaves: Sequence[Any]) -> Any:
+        """The plan for these sizes, or None."""
         return self._recent.get((threads, *[getattr(leaf, "shape", None) for leaf in leaves]))
 
 
@@ -50,5 +42,5 @@ def can_replay(graph: Graph) -> bool:
         and all(not each.flat and each.positions[0] < len(graph.arguments) for each in graph.externals)
         and all(isinstance(result, Tensor) for result in graph.results)
         and graph.is_one_segment
-        and not (graph.writes or graph.roundings)
+        and not (graph.writes or graph.roundings or graph.on_host)
     )

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term
-from samewise.ir.graph import Alias, Condition, Fallback, Graph, Node, Read
+from samewise.ir.graph import Alias, Fallback, Graph, Node, Read
 from samewise.ir.layout import Orders
 from samewise.kernels.kernel import Kernel
 from samewise.runtime import memory
-from samewise.runtime.segments import Plan, Segment
+from samewise.runtime.segments import Segment
 
 _PLANS_KEPT = 64
 
@@ -48,12 +48,12 @@ class Schedule:
             own = [kernel for node in stretch for kernel in kernels.get(node, ())]
             self.segments.insert(0, Segment(stretch, own, constants, outliving, further, orders))
             later.update(tensor for node in stretch for tensor in node.inputs)
-        self._plans: list[dict[Any, Plan | Condition]] = [{} for _ in stretches]
+        self._plans: list[dict[Any, Any]] = [{} for _ in stretches]
 
     def plan(
-        self, number: int, values: dict[Expr, Any], threads: int, addresses: Mapping[str, int]
-    ) -> Plan | Condition:
-        """A segment's plan, or the first of its conditions that fails."""
+        self, number: int, values: dict[Expr, Any], threads: int, planner: Callable[[Segment, Evaluator, int], Any]
+    ) -> Any:
+        """A segment's plan, which `planner` makes if it is not at hand, or the first of its conditions that fails."""
         segment, plans = self.segments[number], self._plans[number]
         # -0.0 and 0.0 are one key as floats, and NaN is never found again.
         key = (threads, *[v.hex() if type(v := values[each]) is float else v for each in segment.symbols])
@@ -61,7 +61,7 @@ class Schedule:
         if plan is None:
             value = Evaluator(values)
             failed = next((condition for condition in segment.conditions if not value(condition.holds)), None)
-            plan = failed or segment.plan(value, threads, addresses)
+            plan = failed or planner(segment, value, threads)
             for oldest in list(plans)[: max(len(plans) + 1 - _PLANS_KEPT, 0)]:
                 plans.pop(oldest, None)
         plans[key] = plan

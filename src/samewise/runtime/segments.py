@@ -43,6 +43,7 @@ class Plan:
     kernels: tuple[Kernel, ...]
     arena: int
     shapes: tuple[tuple[int, ...], ...]
+    threads: int
     is_shared: bool
     value: Evaluator
 
@@ -85,7 +86,7 @@ class Segment:
         terms = [
             term for k in kernels for term in (*k.parameters, k.tasks, k.cycles, k.scratch) if isinstance(term, Expr)
         ]
-        terms += [extent for tensor in defined for extent in tensor.shape]
+        terms += [extent for tensor in (*defined, *self.taken) for extent in tensor.shape]
         terms += [condition.holds for condition in self.conditions]
         self.symbols = [each for each in symbols(*terms, *further_sizes) if each is not THREADS]
 
@@ -148,7 +149,7 @@ class Segment:
                     base, offset = places[each]
                     arguments += base, offset if each in one_slice else offset + step.bytes_before(each)
                 else:
-                    arguments.append(_as_word(own(each), each))
+                    arguments.append(as_word(own(each), each))
         is_shared = any(map(int.__lt__, table[pool.CHUNK :: pool.ENTRY], table[pool.TASKS :: pool.ENTRY]))
         arena = head + total
         if arena >= 2**62 or any(abs(word) >= 2**63 for word in table):
@@ -158,7 +159,7 @@ class Segment:
         words[pool.SCRATCH : len(table) : pool.ENTRY] += arena
         shapes = tuple(value.shape(tensor.shape) for tensor in self.given)
         kernels = tuple(self.kernels[step.kernel] for step in steps)
-        return Plan(words, words.ctypes.data, kernels, arena, shapes, is_shared, value)
+        return Plan(words, words.ctypes.data, kernels, arena, shapes, threads, is_shared, value)
 
 
 def _conflicts(lifetimes: Sequence[tuple[int, int]]) -> list[list[int]]:
@@ -175,6 +176,6 @@ def chunk_size(tasks: int, cycles: int, threads: int) -> int:
     return -(-tasks // (chunks // threads * threads or chunks))
 
 
-def _as_word(value: Any, term: Term) -> int:
+def as_word(value: Any, term: Term) -> int:
     bits = numbers.to_bits(value, dtype_of(term)) if isinstance(value, float) else int(value)
     return (bits + 2**63) % 2**64 - 2**63

@@ -13,8 +13,18 @@ from samewise.ir.dtypes import BFLOAT16, INDEX, DType
 from samewise.runtime.arrays import NUMPY, Arrays, kind_of, torch_arrays
 from samewise.runtime.trees import LEAF, Structure, flatten, unflatten
 
-# "int" or "float"; or a tensor's dtype, rank, and axes from the outermost if it is not contiguous.
-Kind: TypeAlias = "str | tuple[str, int, tuple[int, ...] | None]"
+
+class TensorKind(NamedTuple):
+    """What a trace takes for granted about a tensor. `order` has its axes from the outermost, if not contiguous."""
+
+    dtype: str
+    rank: int
+    order: tuple[int, ...] | None
+    device: str = "cpu"
+
+
+# A number is "int" or "float", and a tensor that no trace can hold has a description.
+Kind: TypeAlias = "str | TensorKind"
 Signature: TypeAlias = "tuple[Structure, tuple[Kind, ...]]"
 
 _NUMPY_DTYPES = {dtype.numpy: dtype for dtype in DType if dtype not in (BFLOAT16, INDEX)}
@@ -22,7 +32,7 @@ _NO_KEYWORDS = Structure("dict", dict, ())
 _POSITIONAL = [
     Structure("tuple", tuple, None, (Structure("tuple", tuple, None, (LEAF,) * n), _NO_KEYWORDS)) for n in range(9)
 ]
-_dtype_names: dict[Any, str] = {}
+_kinds: dict[tuple[Any, ...], TensorKind] = {}
 
 
 class Invocation(NamedTuple):
@@ -35,7 +45,7 @@ class Invocation(NamedTuple):
     arrays: Arrays
     copies: Sequence[tuple[Any, Any]] = ()
     given: tuple[tuple[Any, ...], dict[str, Any]] | None = None
-    # PyTorch's generator as it was before the call, if an attempt that fails may draw from it.
+    # PyTorch's generators as they were before the call, if an attempt that fails may draw from them.
     random_state: Any = None
 
 
@@ -75,11 +85,19 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
 
 def _kind_of_tensor(x: Any) -> Kind:
     torch = torch_arrays().torch
-    name = _dtype_names.get(x.dtype) or _dtype_names.setdefault(x.dtype, str(x.dtype).removeprefix("torch."))
     is_plain = type(x) is torch.Tensor or type(x) is torch.nn.Parameter
-    if not (is_plain and x.is_cpu and x.layout is torch.strided) or x.is_nested or x.is_neg():
-        return f"a {type(x).__name__} of {name} on {x.device}, with layout {x.layout}"
-    return name, x.ndim, None if x.is_contiguous() else _order(x.stride())
+    if (
+        not (is_plain and ((is_cpu := x.is_cpu) or x.is_cuda) and x.layout is torch.strided)
+        or x.is_nested
+        or x.is_neg()
+    ):
+        return f"a {type(x).__name__} of {_name_of(x.dtype)} on {x.device}, with layout {x.layout}"
+    key = x.dtype, x.ndim, None if x.is_contiguous() else _order(x.stride()), is_cpu or x.device
+    return _kinds.get(key) or _kinds.setdefault(key, TensorKind(_name_of(x.dtype), key[1], key[2], str(x.device)))
+
+
+def _name_of(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _order(strides: Sequence[int]) -> tuple[int, ...]:
@@ -104,7 +122,7 @@ def _describe_with_numpy(given: Sequence[Any], structure: Structure, has_tensors
             leaves[position].flags.writeable = flags.writeable
             copies.append((leaf, leaves[position]))
             leaf = leaves[position]
-        kinds.append((dtype.value, leaf.ndim, None if leaf.flags.c_contiguous else _order(leaf.strides)))
+        kinds.append(TensorKind(dtype.value, leaf.ndim, None if leaf.flags.c_contiguous else _order(leaf.strides)))
     if has_tensors:
         leaves = as_tensors(leaves)
     return Invocation(leaves, (structure, tuple(kinds)), torch_arrays() if has_tensors else NUMPY, copies)

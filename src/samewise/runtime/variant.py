@@ -16,10 +16,14 @@ from samewise.ir.graph import Condition, DataCheck, Failure, Graph
 from samewise.ir.printer import formula
 from samewise.ir.rewriting import symbols
 from samewise.ir.scalars import parts_of
-from samewise.ir.trace import Trace
+from samewise.ir.trace import TensorExample, Trace
+from samewise.operators.builder import Objection
 from samewise.operators.lowering import lower
-from samewise.runtime.arrays import NUMPY, Arrays
-from samewise.runtime.program import Engine, Miss, Program, Runner
+from samewise.runtime.arrays import NUMPY, Arrays, torch_arrays
+from samewise.runtime.device import Stopwatch
+from samewise.runtime.engine import Engine
+from samewise.runtime.placing import gpu_of
+from samewise.runtime.program import Miss, Program
 from samewise.runtime.progress import Progress, prefix_names
 from samewise.runtime.signatures import Signature, overlapping
 from samewise.runtime.trees import Structure
@@ -44,15 +48,26 @@ class Recording:
 
 
 def lower_recording(
-    recording: Recording, groups: Sequence[tuple[int, ...]] = (), general: bool = False, stop: int | None = None
+    recording: Recording,
+    groups: Sequence[tuple[int, ...]] = (),
+    general: bool = False,
+    stop: int | None = None,
+    objection_to: Objection = lambda _: None,
 ) -> Graph:
     trace = recording.trace
     for weight in trace.weights:
         if not isinstance(weight.example.dtype, DType):
             raise Unsupported(f"{weight.name} is of {weight.example.dtype.name}, which samewise does not support")
     pairs = zip(recording.weights, trace.weights, strict=True)
-    arrays = [NUMPY.adopt(tensor, weight.example.dtype) for tensor, weight in pairs]  # type: ignore[arg-type]
-    return lower(trace, arrays, groups, state=recording.state, general=general, stop=stop)
+    arrays = [_as_constant(tensor, weight.example) for tensor, weight in pairs]
+    return lower(trace, arrays, groups, state=recording.state, general=general, stop=stop, objection_to=objection_to)
+
+
+def _as_constant(tensor: Any, example: TensorExample) -> Any:
+    """Lowering reads integers and single numbers. Any other weight on a GPU can stay there."""
+    assert isinstance(example.dtype, DType)
+    stays = example.device != "cpu" and example.dtype.is_float and tensor.numel() > 1
+    return tensor.detach() if stays else NUMPY.adopt(tensor, example.dtype)
 
 
 class Variant:
@@ -60,13 +75,16 @@ class Variant:
 
     def __init__(self, recording: Recording, engine: Engine, before_reading: Callable[[], None] = lambda: None) -> None:
         self.recording, self.engine, self._before_reading = recording, engine, before_reading
+        self.gpu = recording.trace.gpu
+        self.device = engine.device_for(self.gpu)
+        self._awaits_verifying = self.device.is_gpu
         self._groups: tuple[tuple[int, ...], ...] = ()
         graph = self._lower()
         if graph.writes and recording.groups:
             self._groups = recording.groups
             graph = self._lower()
         prefixes = functools.partial(prefix_names, recording.trace, recording.weights, recording.fixed)
-        self.program = Program(graph, engine, functools.cache(prefixes))
+        self.program = Program(graph, engine, self.device, functools.cache(prefixes))
         self._others: dict[int | None, Program] = {}
         inputs = len(recording.trace.inputs)
         self.state = [e.positions[0] for e in graph.externals if e.positions[0] >= inputs]
@@ -76,7 +94,7 @@ class Variant:
             raise Unsupported("the model writes to a weight that shares its memory with another")
 
     def _lower(self, general: bool = False, stop: int | None = None) -> Graph:
-        return lower_recording(self.recording, self._groups, general, stop)
+        return lower_recording(self.recording, self._groups, general, stop, self.device.objection_to)
 
     def takes_as_fixed(self, tensor: Any) -> bool:
         positions = enumerate(self.recording.weights, len(self.recording.trace.inputs))
@@ -95,24 +113,47 @@ class Variant:
         return leaves
 
     def run(
-        self, inputs: Sequence[Any], arrays: Arrays, runner: Runner | None = None, progress: Progress | None = None
+        self,
+        inputs: Sequence[Any],
+        arrays: Arrays,
+        stopwatch: Stopwatch | None = None,
+        progress: Progress | None = None,
     ) -> list[Any]:
+        arrays = self.arrays_for(arrays)
+        if self._awaits_verifying:
+            from samewise.runtime.first_call import verify
+
+            with self.engine.state_lock:
+                verify(self.recording, inputs, self.state, self.rehearse)
+            self._awaits_verifying = False
         leaves = (*inputs, *self._weights) if self._weights else inputs
         if self.state:
             with self.engine.state_lock:
                 # Another thread may have changed the state since an earlier variant read it.
-                return self._run(leaves, arrays, runner, None)
-        return self._run(leaves, arrays, runner, progress)
+                return self._run(leaves, arrays, stopwatch, None)
+        return self._run(leaves, arrays, stopwatch, progress)
+
+    def arrays_for(self, given: Arrays) -> Arrays:
+        """The kind of the results of a call whose arguments are of the `given` kind."""
+        return torch_arrays(self.gpu) if self.gpu and given is not NUMPY else given
+
+    def rehearse(self, leaves: Sequence[Any]) -> list[Any]:
+        """A run that is no call of the user's. `leaves` are the inputs, then any stand-ins for the weights."""
+        arrays = torch_arrays(self.gpu or gpu_of(leaves) or "cpu")
+        try:
+            return self._run((*leaves, *self._weights)[: len(self.program.graph.dtypes)], arrays, None, None)
+        finally:
+            self.program.forget_calls()
 
     def _run(
-        self, leaves: Sequence[Any], arrays: Arrays, runner: Runner | None, progress: Progress | None
+        self, leaves: Sequence[Any], arrays: Arrays, stopwatch: Stopwatch | None, progress: Progress | None
     ) -> list[Any]:
         try:
-            return self.program.run(leaves, arrays, runner, progress)
+            return self.program.run(leaves, arrays, stopwatch, progress)
         except Miss as miss:
             if miss.reason.failure is not Failure.ASSUMPTION:
                 raise
-        return self.general_program().run(leaves, arrays, runner)
+        return self.general_program().run(leaves, arrays, stopwatch)
 
     def general_program(self, stop: int | None = None) -> Program:
         with self.engine.lock:
@@ -120,7 +161,7 @@ class Variant:
             if program is None or not program.segments:
                 self._before_reading()
             if program is None:
-                program = self._others[stop] = Program(self._lower(general=True, stop=stop), self.engine)
+                program = self._others[stop] = Program(self._lower(general=True, stop=stop), self.engine, self.device)
             return program
 
     def first_failure(self, miss: Miss, inputs: Sequence[Any], arrays: Arrays) -> Miss:

@@ -14,8 +14,8 @@ from samewise.errors import CompileError, LoadError, Unsupported
 from samewise.ir.dtypes import DType
 from samewise.ir.trace import NumberExample, Origin, TensorExample, Trace
 from samewise.operators.boundary import is_contiguous
-from samewise.runtime.arrays import NUMPY, span_of
-from samewise.runtime.signatures import Kind
+from samewise.runtime.arrays import NUMPY, kind_of, span_of
+from samewise.runtime.signatures import Kind, TensorKind
 from samewise.runtime.trees import Structure
 from samewise.runtime.variant import Recording, Variant
 from samewise.saving import limits
@@ -72,13 +72,15 @@ class _Weights:
         self.state: set[str] = set()
         self._names: dict[Hashable, str] = {}
 
-    def add(self, name: str, array: Array, is_literal: bool, is_state: bool) -> str:
-        key = array.tobytes() if is_literal else array.ctypes.data, array.dtype, array.shape, array.strides
+    def add(self, name: str, tensor: Any, dtype: DType, is_literal: bool, is_state: bool) -> str:
+        arrays = kind_of(tensor)
+        contents = NUMPY.adopt(tensor, dtype).tobytes() if is_literal else arrays.address(tensor)
+        key = contents, dtype, tuple(tensor.shape), arrays.strides(tensor)
         if key not in self._names:
             name = name.encode(errors="replace").decode()
             while name in self.arrays or name in (DESCRIPTION, "__metadata__"):
                 name += f"#{len(self.arrays)}"
-            self._names[key], self.arrays[name] = name, _as_stored(array)
+            self._names[key], self.arrays[name] = name, _as_stored(NUMPY.adopt(tensor, dtype))
         if is_state:
             self.state.add(self._names[key])
         return self._names[key]
@@ -98,11 +100,10 @@ def _write_variant(variant: Variant, weights: _Weights, origins: dict[Origin, in
     names = []
     for position, (weight, tensor) in enumerate(zip(trace.weights, recording.weights, strict=True), len(trace.inputs)):
         assert isinstance(weight.example.dtype, DType)
-        array = NUMPY.adopt(tensor, weight.example.dtype)
-        names.append(weights.add(weight.name, array, weight.literal, position in variant.state))
+        names.append(weights.add(weight.name, tensor, weight.example.dtype, weight.literal, position in variant.state))
     return {
         "arguments": write_structure(recording.signature[0]),
-        "leaves": [kind if isinstance(kind, str) else _write_kind(*kind) for kind in recording.signature[1]],
+        "leaves": [kind if isinstance(kind, str) else _write_kind(kind) for kind in recording.signature[1]],
         "fixed": [[position, write_number(value)] for position, value in recording.fixed.items()],
         "groups": recording.groups,
         "trace": write_trace(trace, origins),
@@ -111,8 +112,8 @@ def _write_variant(variant: Variant, weights: _Weights, origins: dict[Origin, in
     }
 
 
-def _write_kind(dtype: str, rank: int, order: tuple[int, ...] | None) -> dict[str, Any]:
-    return {"dtype": dtype, "rank": rank, "order": order}
+def _write_kind(kind: TensorKind) -> dict[str, Any]:
+    return {"dtype": kind.dtype, "rank": kind.rank, "order": kind.order}
 
 
 def read_contents(arrays: dict[str, Array]) -> Contents:
@@ -183,7 +184,7 @@ def _read_kind(value: Any) -> Kind:
     rank = count(rank, "a rank", limits.RANK + 1)
     order = None if order is None else counts(order, "an axis")
     require(order is None or sorted(order) == list(range(rank)), "an order must have each axis once")
-    return text(dtype, "a dtype"), rank, order
+    return TensorKind(text(dtype, "a dtype"), rank, order)
 
 
 def _check_inputs(trace: Trace, kinds: list[Kind]) -> None:

@@ -169,6 +169,7 @@ class _Explorer:
             tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
             is_float = dtype.is_floating_point
             leaves.append(tensor.uniform_(generator=self._random) if is_float else tensor.fill_(dtype is torch.bool))
+            leaves[-1] = tensor.to(given.example.device)
         for position, number in sorted(recording.fixed.items()):
             leaves.insert(position, number)
         return leaves

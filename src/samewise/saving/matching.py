@@ -24,16 +24,15 @@ def saved_signature(given: Signature, saved: Iterable[Signature]) -> Signature |
 
 
 def _type_of(kind: Kind) -> object:
-    return kind if isinstance(kind, str) else kind[:2]
+    return kind if isinstance(kind, str) else (kind.dtype, kind.rank)
 
 
 def in_saved_layouts(call: Invocation, kinds: Sequence[Kind]) -> Invocation:
     """The call, with a copy of each tensor whose order in memory is not the saved one."""
     leaves, copies = list(call.leaves), []
     for position, (given, saved) in enumerate(zip(call.signature[1], kinds, strict=True)):
-        if given != saved and not isinstance(saved, str):
-            _, rank, order = saved
-            leaves[position] = call.arrays.reordered(leaves[position], order or tuple(range(rank)))
+        if not isinstance(saved, str) and given[:3] != saved[:3]:
+            leaves[position] = call.arrays.reordered(leaves[position], saved.order or tuple(range(saved.rank)))
             copies.append((call.leaves[position], leaves[position]))
     # A write must reach the first copy before that is written back in its turn.
     return call._replace(leaves=leaves, copies=(*copies, *call.copies))
@@ -55,7 +54,7 @@ def _shown(signature: Signature) -> str:
     def show(node: Structure) -> str:
         if node.kind == "leaf":
             kind = next(kinds)
-            return kind if isinstance(kind, str) else f"{kind[0]}[{', '.join('?' * kind[1])}]"
+            return kind if isinstance(kind, str) else f"{kind.dtype}[{', '.join('?' * kind.rank)}]"
         if node.kind not in ("tuple", "list", "slice", "dict"):
             return node.detail if node.kind in ("float", "complex") else repr(node.detail)[:60]
         items = list(map(show, node.children))

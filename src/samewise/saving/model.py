@@ -7,23 +7,26 @@ import dataclasses
 import io
 import os
 import stat
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from samewise.compiled import CompiledModel
-from samewise.errors import CompileError, LoadError, Unsupported, located
+from samewise.compiled import CompiledModel, Fallback
+from samewise.errors import CompileError, DeviceFailure, FallbackWarning, LoadError, Unsupported, located
 from samewise.ir.graph import Failure, Graph
+from samewise.runtime.arrays import torch_arrays
+from samewise.runtime.device import Stopwatch
+from samewise.runtime.engine import Engine
 from samewise.runtime.memo import remembered
-from samewise.runtime.pool import thread_count
-from samewise.runtime.program import Engine, Miss, Runner
+from samewise.runtime.placing import gpu_of
+from samewise.runtime.program import Miss
 from samewise.runtime.signatures import Invocation, Signature, describe
 from samewise.runtime.variant import Recording, Variant, error_for, needs
 from samewise.saving.confining import confine
 from samewise.saving.container import pack, unpack
 from samewise.saving.contents import ERRORS, Contents, read_contents
 from samewise.saving.matching import in_saved_layouts, refusal_of, saved_signature
-from samewise.target.cpu import target_to_run
 
 _SIGNATURES_KEPT = 256
 _CURE = "to include it, make such a call once before saving"
@@ -45,7 +48,10 @@ class SavedVariant(Variant):
             raise LoadError("its trace does not write to what the file says that it does")
 
     def _lower(self, general: bool = False, stop: int | None = None) -> Graph:
-        name, lower = self._name and f"{self._name} {self._groups} {general} {stop}", super()._lower
+        name, lower = (
+            self._name and f"{self._name} {self._groups} {general} {stop} {self.device.is_gpu}",
+            super()._lower,
+        )
         with _blamed_on_the_file():
             graph = remembered(name, self.recording.weights, lambda: confine(lower(general, stop)))
         return dataclasses.replace(graph, name=name)
@@ -56,7 +62,7 @@ def _blamed_on_the_file() -> Iterator[None]:
     """The compiler is written for traces that PyTorch has run, and may stumble anywhere on another."""
     try:
         yield
-    except (LoadError, MemoryError):
+    except (LoadError, MemoryError, DeviceFailure):
         raise
     except Unsupported as refusal:
         raise LoadError(located(f"its trace cannot be compiled: {refusal.reason}", refusal.origin)) from refusal
@@ -75,8 +81,19 @@ class SavedModel(CompiledModel):
             self._waiting.setdefault(recording.signature, []).append(number)
         self._raises: dict[Variant, dict[int, str]] = {}
         self._matches: dict[Signature, Signature] = {}
-        with engine.lock, _blamed_on_the_file():
-            self._lower_next(contents.recordings[0].signature).program.build()
+        try:
+            with engine.lock, _blamed_on_the_file():
+                self._lower_next(contents.recordings[0].signature).program.build()
+        except DeviceFailure as failure:
+            self._give_up(failure)
+
+    def _give_up(self, failure: DeviceFailure) -> None:
+        from samewise.capture import callers_stack_level
+
+        fallback = Fallback("the whole model", failure.reason)
+        self._fallbacks[fallback], self._variants = None, {}
+        self._waiting = {signature: [] for signature in self._waiting}
+        warnings.warn(str(fallback), FallbackWarning, stacklevel=callers_stack_level())
 
     @property
     def variants(self) -> int:
@@ -113,16 +130,33 @@ class SavedModel(CompiledModel):
             self._matches[call.signature] = signature
         if signature[1] != call.signature[1]:
             call = in_saved_layouts(call, signature[1])
+            if gpu := gpu_of(call.leaves):
+                if gpu != self._engine.gpu_target:
+                    cure = f'load it with target="cuda" while {gpu} is the current device, or move the arguments'
+                    raise CompileError(f"an argument is on {gpu}, and this model was not loaded for it: {cure}")
+                call = call._replace(arrays=torch_arrays(gpu))
         return Invocation(call.leaves, signature, call.arrays, call.copies)
 
-    def _invoke(self, call: Invocation, runner: Runner | None = None) -> Any:
+    def _invoke(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
+        if self._fallbacks:
+            from samewise.saving.replaying import run_recordings
+
+            with self._engine.state_lock:
+                return run_recordings(self._contents.recordings, call)
         try:
-            return super()._invoke(call, runner)
+            return super()._invoke(call, stopwatch)
+        except DeviceFailure as failure:
+            self._give_up(failure)
+            return self._invoke(call)
         except LoadError as refusal:
             raise LoadError(f"cannot run the saved model for this call: {refusal}") from refusal.__cause__
 
     def _missed(
-        self, call: Invocation, tried: Sequence[Variant], misses: list[tuple[Variant, Miss]], runner: Runner | None
+        self,
+        call: Invocation,
+        tried: Sequence[Variant],
+        misses: list[tuple[Variant, Miss]],
+        stopwatch: Stopwatch | None,
     ) -> Any:
         for _, miss in misses:
             if miss.reason.failure is Failure.CHECK:
@@ -130,7 +164,7 @@ class SavedModel(CompiledModel):
         count = len(tried)
         while (variant := self._variant_after(call.signature, count)) is not None:
             count += 1
-            is_answered, result = self._attempt(variant, call, runner, misses)
+            is_answered, result = self._attempt(variant, call, stopwatch, misses)
             if is_answered:
                 return result
             if misses and misses[-1][1].reason.failure is Failure.CHECK:
@@ -177,7 +211,7 @@ def load_file(path: Path, engine: Engine) -> SavedModel:
 def load_bytes(saved: bytes) -> SavedModel:
     """Pickles name this function, so it must stay where it is."""
     with _naming("a pickled model"):
-        return SavedModel(_read(io.BytesIO(saved), len(saved)), Engine(target_to_run(), thread_count(None)))
+        return SavedModel(_read(io.BytesIO(saved), len(saved)), Engine())
 
 
 @contextlib.contextmanager

@@ -67,7 +67,7 @@ def _write_argument(argument: Argument) -> Any:
         case DType():
             return {"dtype": argument.value}
         case Named(kind, name):
-            return {kind: name}
+            return {kind: "cpu" if kind == "device" else name}  # A file belongs to no device.
         case tuple():
             return [_write_argument(each) for each in argument]
         case complex():

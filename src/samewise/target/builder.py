@@ -10,6 +10,8 @@ from typing import TypeAlias
 
 BYTES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "half": 2, "float": 4, "double": 8, "ptr": 8}
 _MANGLED = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}
+# Without the width, LLVM splits 512-bit vectors in two.
+_WHOLE_VECTORS = '"min-legal-vector-width"="512"'
 
 Operand: TypeAlias = "Register | int | float"
 
@@ -198,6 +200,16 @@ class Function:
     def shuffle(self, a: Register, b: Register, picks: Sequence[int]) -> Register:
         return self.emit(f"shufflevector {a}, {b}, {self.sequence(picks)}", a.kind, len(picks))
 
+    def lane(self, vector: Register, position: int) -> Register:
+        """One lane of a vector. A scalar is the same in all."""
+        return vector if vector.lanes == 1 else self.emit(f"extractelement {vector}, i32 {position}", vector.kind)
+
+    def vector(self, scalars: Sequence[Register]) -> Register:
+        result = Register(self, "poison", scalars[0].kind, len(scalars))
+        for position, scalar in enumerate(scalars if len(scalars) > 1 else ()):
+            result = self.emit(f"insertelement {result}, {scalar}, i32 {position}", result.kind, result.lanes)
+        return result if len(scalars) > 1 else scalars[0]
+
     def permute(self, x: Register, picks: Register) -> Register:
         """Like `shuffle`, for one whole register of float32 on x86, with picks that are known only at run time."""
         name = {8: "llvm.x86.avx2.permps", 16: "llvm.x86.avx512.permvar.sf.512"}[x.lanes]
@@ -309,8 +321,7 @@ class Function:
             self.jump(top, following < end)
 
 
-def module(*functions: Function) -> str:
+def module(*functions: Function, attributes: str = _WHOLE_VECTORS) -> str:
     declarations = dict.fromkeys(line for function in functions for line in function.declarations)
-    # Without the width, LLVM splits 512-bit vectors in two.
-    attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "no-builtins" }'
+    attributes = f'attributes #0 = {{ nounwind {attributes} "no-builtins" }}'
     return "\n".join([*(function.definition() for function in functions), *declarations, attributes, ""])

@@ -33,6 +33,9 @@ TARGETS = {
     "neon": Target("neon", "aarch64", "generic", "+neon", (), lanes=4, registers=32, cache=1 << 20),
 }
 
+# With one of these, a model's own code is for a GPU, and whatever else is generated is for this CPU.
+CUDA, SIMULATED_CUDA = GPU_TARGETS = ("cuda", "cuda-simulated")
+
 
 @functools.cache
 def runnable_targets() -> tuple[str, ...]:
@@ -48,14 +51,14 @@ def runnable_targets() -> tuple[str, ...]:
 
 def target_named(name: str) -> Target:
     if name not in TARGETS:
-        raise ValueError(f"there is no target {name!r}: choose from {', '.join(TARGETS)}")
+        raise ValueError(f"there is no target {name!r}: choose from {', '.join((*TARGETS, *GPU_TARGETS))}")
     return TARGETS[name]
 
 
 def target_to_run(name: str | None = None) -> Target:
     """The named target, else that of SAMEWISE_TARGET, else the best for this machine."""
     name = name or os.environ.get("SAMEWISE_TARGET")
-    runnable = runnable_targets()
+    name, runnable = None if name in GPU_TARGETS else name, runnable_targets()
     if not name and not runnable:
         raise Unsupported("this CPU has none of AVX2, AVX-512 and NEON")
     if name and target_named(name).name not in runnable:

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,7 +21,7 @@ PIPELINE = 1
 # Each thread holds a module and a code generator in memory, and parsing is not shared out.
 _MOST_THREADS, _TEXTS_PER_THREAD = 6, 3
 
-_lock = forking.awaited(threading.RLock())
+LOCK = forking.awaited(threading.RLock())
 # llvmlite takes this one around every call, as when the garbage collector frees a module.
 forking.awaited(binding.ffi.lib._lock._lock)
 _libraries = itertools.count()
@@ -36,23 +36,33 @@ def _machine(target: Target, thread: int = 0) -> Any:
     return machine.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
-def _optimised(text: str, machine: Any) -> Any:
+def optimised(text: str, machine: Any, link: Callable[[Any, Any, Any], None] | None = None) -> Any:
+    """Call it under `LOCK`. `link` is first given the module, its context and the machine, to add what it calls."""
     # A context of its own is freed with the module; the global one would keep every constant for ever.
-    module = binding.parse_assembly(text, binding.create_context())
+    module = binding.parse_assembly(text, context := binding.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
+    if link is not None:
+        link(module, context, machine)
+    if "presplitcoroutine" in text:  # Only whole pipelines have the passes for coroutines.
+        builder = pass_builder(machine)
+        builder.getModulePassManager().run(module, builder)
     # The generators have hoisted, vectorised and unrolled already, and the full pipeline takes as long as the rest.
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
     passes.add_instruction_combine_pass()
-    passes.run(module, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1)))
+    passes.run(module, pass_builder(machine))
     return module
 
 
+def pass_builder(machine: Any) -> Any:
+    return binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(speed_level=1))
+
+
 def object_code(text: str, target: Target) -> bytes:
-    with _lock:
-        return bytes(_machine(target).emit_object(_optimised(text, _machine(target))))
+    with LOCK:
+        return bytes(_machine(target).emit_object(optimised(text, _machine(target))))
 
 
 def object_codes(texts: Sequence[str], target: Target, threads: int) -> list[bytes]:
@@ -63,7 +73,7 @@ def object_codes(texts: Sequence[str], target: Target, threads: int) -> list[byt
     if threads > 1 and emit is not None:
         waiting = iter(sorted(texts, key=len, reverse=True))
         # Whatever no thread gets done is done below, where an error is raised in the usual way.
-        with _lock, contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads, "samewise-llvm") as pool:
+        with LOCK, contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads, "samewise-llvm") as pool:
             for thread in range(threads):
                 pool.submit(done.update, _emitted(emit, waiting, _machine(target, thread)))
     return [done.get(text) or object_code(text, target) for text in texts]
@@ -73,7 +83,7 @@ def _emitted(emit: Any, texts: Iterator[str], machine: Any) -> Iterator[tuple[st
     library = binding.ffi.lib
     for text in texts:
         with binding.ffi.OutputString() as error:
-            buffer = emit(machine, _optimised(text, machine), 1, error)
+            buffer = emit(machine, optimised(text, machine), 1, error)
         if buffer:
             code = ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
             library.LLVMPY_DisposeMemoryBuffer(buffer)
@@ -81,8 +91,8 @@ def _emitted(emit: Any, texts: Iterator[str], machine: Any) -> Iterator[tuple[st
 
 
 def assembly(text: str, target: Target) -> str:
-    with _lock:
-        return str(_machine(target).emit_assembly(_optimised(text, _machine(target))))
+    with LOCK:
+        return str(_machine(target).emit_assembly(optimised(text, _machine(target))))
 
 
 def version() -> str:
@@ -102,7 +112,7 @@ class Library:
 
     def __init__(self, objects: Iterable[bytes], names: Iterable[str]) -> None:
         names = list(names)
-        with _lock:
+        with LOCK:
             builder = binding.JITLibraryBuilder().add_current_process()
             for code in objects:
                 builder.add_object_img(code)

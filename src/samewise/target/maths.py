@@ -41,7 +41,7 @@ def apply(name: str, operands: Sequence[Register], has_scalef: bool) -> Register
     if name == "one_plus_decay":
         return apply("exp", [0.0 - x], has_scalef) + 1.0
     operands = f.alike(*operands)
-    name = name.removeprefix("coarse_") + ("f" if x.kind == "float" else "")
+    name = name_in_c(name, x.kind)
     lanes = operands[0].lanes
     if lanes == 1:
         return f.call(name, operands, x.kind)
@@ -53,6 +53,15 @@ def apply(name: str, operands: Sequence[Register], has_scalef: bool) -> Register
             f.call(name, [f.load(slot.at(lane, x.kind), x.kind) for slot in slots], x.kind), slots[0].at(lane, x.kind)
         )
     return f.load(slots[0], x.kind, lanes)
+
+
+def is_in_libm(name: str, kind: str) -> bool:
+    """Whether `apply` would call a function for each lane."""
+    return name not in (*_INTRINSICS, "one_plus_decay") and not (kind == "float" and name in POLYNOMIALS)
+
+
+def name_in_c(name: str, kind: str) -> str:
+    return name.removeprefix("coarse_") + ("f" if kind == "float" else "")
 
 
 def at_least(x: Register, bound: float | Register) -> Register:

@@ -65,7 +65,8 @@ def attention(
             value.read((*outer, position, channel)),
         )
         parts = op.builder.tensor(dtype, shape), depth, position, *operands, bias(*outer, row, position), factor
-        return rounded(op, op.define(Attention(*parts, visible(*outer, row, position), origins=op.origins)))
+        hiding = visible(*outer, row, position), is_causal and mask is None
+        return rounded(op, op.define(Attention(*parts, *hiding, precision=query.dtype, origins=op.origins)))
 
     products = matrix_product(op, query, key.moved(-1, -2))
     # The default scale of no width is infinite, and eager applies it to no element.

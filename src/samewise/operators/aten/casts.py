@@ -104,9 +104,10 @@ def converted(op: Call, x: Value, dtype: DType) -> Value:
 
 
 def require_plain(options: dict[str, Any]) -> None:
-    """Refuses the keywords that ask for anything but a strided tensor on the CPU."""
+    """Refuses the keywords that ask for anything but a strided tensor on the CPU or on an NVIDIA GPU."""
     for option in options.values():
-        if isinstance(option, Named) and option.kind in ("device", "layout") and option.name not in ("cpu", "strided"):
+        is_placement = isinstance(option, Named) and option.kind in ("device", "layout")
+        if is_placement and option.name.partition(":")[0] not in ("cpu", "cuda", "strided"):
             raise Unsupported(f"the {option.kind} {option.name} is not supported")
 
 

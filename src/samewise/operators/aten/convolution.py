@@ -170,7 +170,8 @@ def _correlate(
         ]
         source, filters = map(op.tensor_of, operands)
         output = op.builder.tensor(dtype, shape)
-        return op.define(Convolution(output, source, filters, stride, before, dilation, groups, origins=op.origins))
+        geometry = stride, before, dilation, groups
+        return op.define(Convolution(output, source, filters, *geometry, precision=x.dtype, origins=op.origins))
 
     def element(n: Term, channel: Term, *place: Term) -> Term:
         first = channel // (shape[1] // groups) * weight.shape[1] if groups > 1 else 0

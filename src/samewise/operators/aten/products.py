@@ -31,7 +31,7 @@ def matrix_product(op: Call, a: Value, b: Value) -> Value:
     if dtype is not FLOAT32 or not isinstance(depth, Expr) or 0 in (extent, *shape):
         return op.compute(shape, element, dtype)
     output = op.builder.tensor(dtype, shape)
-    return op.define(MatMul(output, depth, *factors(axes(shape), depth), origins=op.origins))
+    return op.define(MatMul(output, depth, *factors(axes(shape), depth), precision=a.dtype, origins=op.origins))
 
 
 def scaled_sum(op: Call, addend: Value, product: Value, beta: Term, alpha: Term) -> Value:

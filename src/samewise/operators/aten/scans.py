@@ -18,7 +18,7 @@ from samewise.operators.values import Value, replaced
 def scan(
     op: Call, shape: Shape, dim: int, element: Element, combine: Callable[[Term, Term], Term], dtype: DType
 ) -> Value:
-    """Each element combined with the result before it along `dim`, in order and in `dtype`."""
+    """Each element combined with the result before it along `dim`, in `dtype`. `combine` is associative."""
     initial = op.compute(shape, lambda *i: element(i), dtype)
     if not shape or shape[dim] in (0, 1):
         return initial
@@ -27,7 +27,7 @@ def scan(
         here = replaced(before, dim, before[dim] + 1)
         return here, combine(current[before], current[here]), True
 
-    return op.update(initial, replaced(shape, dim, shape[dim] - 1), step)
+    return op.update(initial, replaced(shape, dim, shape[dim] - 1), step, is_scan=True)
 
 
 def accumulator(dtype: DType) -> DType:

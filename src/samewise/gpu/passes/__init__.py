@@ -1,0 +1,1 @@
+"""Graph to graph, for a GPU. `pipeline` has the order."""

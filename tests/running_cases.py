@@ -1,0 +1,54 @@
+"""Runs the cases in `cases/`, and a seeded slice of `make conformance`.
+
+A case is a public function that returns (model, calls), where the first call is the example. Nothing may fall back
+to PyTorch, unless the case's file sets MAY_FALL_BACK.
+"""
+
+import inspect
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from conformance.verdicts import Journal, Status
+from sameness import assert_same_as_eager
+
+
+def cases():
+    return [
+        pytest.param(value, id=f"{file.stem}.{name}")
+        for file in sorted((Path(__file__).parent / "cases").glob("*.py"))
+        for name, value in runpy.run_path(str(file), run_name=file.stem).items()
+        if inspect.isfunction(value) and value.__module__ == file.stem and not name.startswith("_")
+    ]
+
+
+def assert_case_is_the_same(case, target=None):
+    def build():
+        torch.manual_seed(0)
+        with torch.no_grad():
+            return case()
+
+    (reference, _), (model, calls) = build(), build()
+    may_fall_back = case.__globals__.get("MAY_FALL_BACK", False)
+    assert_same_as_eager(model, *calls, reference=reference, fallback=may_fall_back, target=target)
+
+
+def assert_slice_conforms(folder, trials, *options):
+    # In a process of its own, because importing the samples changes PyTorch's global settings.
+    options = [f"--slice={trials}", "--samples=3", "--jobs=1", f"--folder={folder}", *options]
+    run = subprocess.run(
+        [sys.executable, "-m", "conformance", *options],
+        cwd=Path(__file__).parent.parent,
+        capture_output=True,
+        text=True,
+    )
+    verdicts = Journal(folder).verdicts.values()
+    wrong = [f"{one.trial}, {one.call}: {one.reason}" for one in verdicts if one.status == Status.WRONG]
+    assert not wrong, "\n".join(wrong)
+    assert run.returncode == 0, run.stderr
+    # A compiler that refused everything would never be wrong.
+    assert sum(one.status == Status.SAME for one in verdicts) > len(verdicts) / 2
