@@ -25,8 +25,8 @@ def main() -> None:
     threads = thread_count(options.threads)
     os.environ["SAMEWISE_THREADS"] = str(threads)
     torch.set_num_threads(threads)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, trust_remote_code=False).eval()
 
     def generate(prompt: str) -> tuple[str, float]:
         inputs, start = tokenizer(prompt, return_tensors="pt"), time.perf_counter()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import platform
 import re
 import subprocess
@@ -15,7 +14,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from samewise.runtime import code
-from samewise.target import peak
+from samewise.target import affinity, peak
 from samewise.target.cpu import TARGETS, runnable_targets
 
 # About 50 ms a try.
@@ -31,7 +30,7 @@ def processor() -> str:
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(affinity.usable_cpus())
 
 
 def peak_flops(threads: int) -> float:

@@ -19,6 +19,7 @@ from samewise.errors import DeviceFailure
 from samewise.gpu import ptx
 from samewise.gpu.driver import Work
 from samewise.gpu.kernels.kernel import Launch
+from samewise.target import affinity
 
 _MOST_ARGUMENTS = 4095
 # A recording keeps its memory, so none may need over this share of the GPU's. Launches cost little beside such work.
@@ -57,7 +58,7 @@ class Cuda:
             module = _checked(cu.cuModuleLoadData(image))
             self._entries[kernel.name] = _checked(cu.cuModuleGetFunction(module, kernel.name.encode()))
 
-        with ThreadPoolExecutor(threads, "samewise-ptx") as pool:
+        with affinity.unpinned(), ThreadPoolExecutor(threads, "samewise-ptx") as pool:
             list(pool.map(load_one, [kernel for kernel in kernels if kernel.name not in self._entries]))
         return self._entries, None
 

@@ -54,7 +54,7 @@ class Scheduler:
     """The graph so far."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        self.target, self.general, self.hint = target, graph.general, Evaluator(graph.example)
+        self.target, self.hint = target, Evaluator(graph.example)
         self.constants = constant_tensors(graph)
         self.arrays = dict(graph.constants)
         self.orders = dict(graph.orders)

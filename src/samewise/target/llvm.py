@@ -13,7 +13,7 @@ from typing import Any
 
 from llvmlite import binding
 
-from samewise.target import forking, system
+from samewise.target import affinity, forking, system
 from samewise.target.cpu import Target
 
 # Cached code is keyed by this: change it with the options and passes below.
@@ -73,7 +73,12 @@ def object_codes(texts: Sequence[str], target: Target, threads: int) -> list[byt
     if threads > 1 and emit is not None:
         waiting = iter(sorted(texts, key=len, reverse=True))
         # Whatever no thread gets done is done below, where an error is raised in the usual way.
-        with LOCK, contextlib.suppress(RuntimeError), ThreadPoolExecutor(threads, "samewise-llvm") as pool:
+        with (
+            LOCK,
+            affinity.unpinned(),
+            contextlib.suppress(RuntimeError),
+            ThreadPoolExecutor(threads, "samewise-llvm") as pool,
+        ):
             for thread in range(threads):
                 pool.submit(done.update, _emitted(emit, waiting, _machine(target, thread)))
     return [done.get(text) or object_code(text, target) for text in texts]
