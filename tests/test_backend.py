@@ -66,7 +66,7 @@ def test_graphs_of_one_model_share_its_packed_weights(built):
     fast = compiled(model)
     for rows in (5, 6, 7):
         check(fast, model, torch.randn(rows, 32))
-    static, dynamic = ({a.ctypes.data for a in each.constants.values() if a.size >= 1024} for each in built)
+    static, dynamic = ({a.ctypes.data for a in each.executable.constants.values() if a.size >= 1024} for each in built)
     assert static
     assert static == dynamic
 

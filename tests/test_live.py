@@ -12,7 +12,6 @@ from torch import nn
 import samewise
 from sameness import assert_same_as_eager
 from samewise.ir.graph import Compute
-from samewise.runtime import pool
 
 
 def double(x):
@@ -141,15 +140,10 @@ def test_failed_guard_on_data_does_not_run_the_prefix_again():
     fast = assert_same_as_eager(Branching(), *calls, variants=3)
     for call in calls[:3]:
         kernels = []
-        fast._invoke(fast._describe(call, {}), lambda plan, bases, kernels=kernels: run(plan, bases, kernels))
+        fast._invoke(fast._describe(call, {}), lambda kernel, *_, kernels=kernels: kernels.append(kernel))
         for layer in ("stem", "neck"):
             convolutions = {kernel.node for kernel in kernels if not isinstance(kernel.node, Compute)}
             assert sum(layer in {origin.layer for origin in node.origins} for node in convolutions) == 1
-
-
-def run(plan, bases, kernels):
-    kernels += plan.kernels
-    pool.driver().run(plan.table, len(plan.kernels), bases)
 
 
 @pytest.mark.filterwarnings("ignore::samewise.FallbackWarning")

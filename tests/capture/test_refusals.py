@@ -20,16 +20,10 @@ def hides_its_escape(x):
     return x
 
 
-def under_autocast(x):
-    with torch.autocast("cpu"):
-        return torch.linalg.matrix_power(x.expand(2, 2), 3)
-
-
 REFUSED = {
     "numpy": (lambda x: np.asarray(x), "NumPy"),
     "caught": (hides_its_escape, "NumPy"),
     "data_ptr": (lambda x: x.data_ptr(), "memory"),
-    "autocast": (under_autocast, "autocast changes the precision inside aten.linalg_matrix_power"),
     "resize": (lambda x: x.clone().resize_(1), "resize_"),
     "shape of an input": (lambda x: x.unsqueeze_(0), "unsqueeze_"),
     "sparse result": (lambda x: x.to_sparse(), "sparse_coo"),

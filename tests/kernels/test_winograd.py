@@ -73,7 +73,7 @@ def test_inputs_near_overflow_stay_finite():
 def test_value_that_is_not_finite_spoils_only_the_outputs_that_see_it(value):
     conv, example, x = nn.Conv2d(16, 16, 3, padding=1), torch.randn(1, 16, 9, 9), torch.randn(1, 16, 11, 10)
     x[0, 8, 4, 3] = value
-    assert not any(isinstance(node, DataCheck) for node in program_of(conv, example).optimised.nodes)
+    assert not any(isinstance(node, DataCheck) for node in program_of(conv, example).executable.graph.nodes)
     assert_same_as_eager(conv, (example,), (x,), (example,), variants=1)
 
 
@@ -99,8 +99,8 @@ TRAINED = {
 def test_only_filters_that_look_trained_are_transformed(name):
     weight = (WRITTEN_DOWN | TRAINED)[name]()
     program = program_of(convolution(weight), torch.randn(1, weight.shape[1], 8, 8))
-    (node,) = (each for each in program.optimised.nodes if isinstance(each, Winograd))
-    assert program.constants[node.is_trained].all() == (name in TRAINED)
+    (node,) = (each for each in program.executable.graph.nodes if isinstance(each, Winograd))
+    assert program.executable.constants[node.is_trained].all() == (name in TRAINED)
 
 
 @pytest.mark.parametrize("target", runnable_targets())

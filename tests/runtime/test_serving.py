@@ -55,7 +55,7 @@ def threaded():
     return fast
 
 
-@pytest.mark.parametrize("lock", [lambda fast: fast._engine.lock, lambda _: llvm._lock, lambda _: LOCK])
+@pytest.mark.parametrize("lock", [lambda fast: fast._engine.lock, lambda _: llvm.LOCK, lambda _: LOCK])
 def test_a_child_can_run_and_compile_though_another_thread_held_a_lock(lock, threaded):
     is_held = threading.Event()
 

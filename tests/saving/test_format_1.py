@@ -51,7 +51,7 @@ import samewise
 for stage in ("ir", "operators", "passes", "kernels", "target", "runtime"):
     package = importlib.import_module(f"samewise.{stage}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        if module.name != "samewise.runtime.fallback":
+        if module.name not in ("samewise.runtime.fallback", "samewise.runtime.first_call"):
             importlib.import_module(module.name)
 model = pickle.loads(pickle.dumps(samewise.load(sys.argv[1])))
 assert str(model.explain())

@@ -1,14 +1,14 @@
-"""Autocast in a trace. Its casts reach the dispatch mode as operators of their own, so a trace runs with it off."""
+"""Autocast in a trace. Its casts reach the dispatch mode as operators of their own, so a trace runs with it off.
+
+An operator that autocast has no rule for is recorded whole, without the casts inside it. The plain run then differs.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-
-from samewise.capture.comparison import are_identical
 
 _DEVICES = ("cpu", "cuda")
 
@@ -39,17 +39,3 @@ def without_cached_casts() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
-
-
-def casts_inside(run: Callable[[], Any]) -> bool:
-    """Whether autocast changes an operator that it has no rule for, through those that the operator is made of."""
-
-    def outcome() -> Any:
-        try:
-            return run()
-        except Exception as error:
-            return type(error)
-
-    with without_autocast():
-        plain = outcome()
-    return not are_identical(plain, outcome())

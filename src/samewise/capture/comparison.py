@@ -35,18 +35,6 @@ def describe_difference(got: Snapshot, expected: Snapshot, name: str) -> str | N
     return None
 
 
-def are_identical(first: Any, second: Any) -> bool:
-    """Whether two trees hold the very same values, in the same dtypes."""
-    (ours, structure), (theirs, other) = snapshot(first), snapshot(second)
-
-    def same(a: Any, b: Any) -> bool:
-        if not isinstance(a, torch.Tensor):
-            return repr(a) == repr(b)
-        return (a.dtype, a.shape) == (b.dtype, b.shape) and bool(((a == b) | (a.isnan() & b.isnan())).all())
-
-    return structure == other and all(map(same, ours, theirs))
-
-
 def without_undefined(expected: Snapshot, got: Snapshot, again: Snapshot) -> Snapshot:
     """`expected`, made to agree with `got` wherever `got` and `again` disagree with each other."""
 

@@ -44,7 +44,6 @@ _find("torch", "_native_multi_head_attention")
 _find("torch", "_transformer_encoder_layer_fwd")
 _find("torch", "nn.Module._compiled_call_impl")
 _find("torch", "nn.Module._call_impl")
-_has_kernel = _find("torch", "_C._dispatch_has_kernel_for_dispatch_key")
 is_autocast_on = _find("torch", "_C._is_any_autocast_enabled")
 assert_true = _find("torch", "_assert_async")
 without_function_modes = _find("torch", "_C.DisableTorchFunction")
@@ -117,15 +116,6 @@ def library_settings() -> tuple[Any, ...]:
 
 def schema_of(operator: Any) -> Any:
     return operator._schema
-
-
-def is_open_to_autocast(operator: Any) -> bool:
-    """Whether an operator is made of others, which autocast sees unless it has a rule for the operator itself."""
-    keys = (
-        key for device, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")) if torch.is_autocast_enabled(device)
-    )
-    name = operator.name()
-    return _has_kernel(name, "CompositeImplicitAutograd") and not all(_has_kernel(name, key) for key in keys)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -11,11 +11,9 @@ from typing import Any, NoReturn
 import torch
 
 from samewise.capture import private
-from samewise.capture.asserts import raise_as_on_the_cpu
-from samewise.capture.autocast import autocast_dtypes, casts_inside, without_autocast
 from samewise.capture.marks import Backup
 from samewise.capture.origins import Locator
-from samewise.capture.replay import QUERIES, build_tensor
+from samewise.capture.replay import QUERIES, build_tensor, run_operator
 from samewise.capture.schemas import flat, signature_of
 from samewise.capture.symbols import SYMBOLIC, Node, node_of, pinned, wrap
 from samewise.errors import Unsupported
@@ -274,9 +272,7 @@ class Recorder:
             written = signature.written(values)
             writes = tuple(map(self._prepare_write, written))
             step = Step(signature.name, tuple(positional), tuple(keywords), (), self.locator.here(), writes)
-            result = self._attempt(
-                step, self._run, step, operator, _real(args), {k: _real(x) for k, x in kwargs.items()}
-            )
+            result = self._attempt(step, run_operator, operator, _real(args), {k: _real(x) for k, x in kwargs.items()})
 
             operands = [x for x in flat(values) if isinstance(x, torch.Tensor)]
             examples: list[TensorExample | NumberExample | None] = []
@@ -290,16 +286,6 @@ class Recorder:
                 if isinstance(example, NumberExample):
                     self.pin(Node(self, example.value, example.slot))
         return result
-
-    def _run(self, step: Step, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        with without_autocast():
-            raise_as_on_the_cpu(operator, args, kwargs)
-        is_repeatable = not step.writes and torch.Tag.nondeterministic_seeded not in operator.tags
-        is_composite = is_repeatable and autocast_dtypes() and private.is_open_to_autocast(operator)
-        if is_composite and casts_inside(lambda: operator(*args, **kwargs)):
-            self.refuse(f"autocast changes the precision inside {step.operator}")
-        with without_autocast():
-            return operator(*args, **kwargs)
 
     def _prepare_write(self, tensor: torch.Tensor) -> Slot:
         storage = private.storage_of(tensor)

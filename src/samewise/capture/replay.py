@@ -68,10 +68,13 @@ def _run(step: Step, look_up: Callable[[Slot], Any]) -> list[Any]:
         dtype = _decode(example.dtype, look_up) if isinstance(example, TensorExample) else torch.int64
         return [build_tensor(args[0], args[1], dtype).to(getattr(example, "device", "cpu"))]
     kwargs = {name: _decode(argument, look_up) for name, argument in step.keywords}
-    operator = operator_named(step.operator)
+    return flat(run_operator(operator_named(step.operator), args, kwargs))
+
+
+def run_operator(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with without_autocast():
         raise_as_on_the_cpu(operator, args, kwargs)
-        return flat(operator(*args, **kwargs))
+        return operator(*args, **kwargs)
 
 
 def _decode(argument: Argument, look_up: Callable[[Slot], Any]) -> Any:
