@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from samewise.capture.asserts import without_device_asserts
 
-# Relative and absolute at once. Every other dtype is exact.
+# Relative, and absolute as a share of `unit_of` the tensor. Every other dtype is exact.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 PYTHON_FLOAT_TOLERANCE = 1e-6
 
@@ -87,16 +87,23 @@ def sharing(first: Any, second: Any) -> list[bool]:
     return [block == other for block in blocks(first) for other in others]
 
 
-def further_than(tolerance: float, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
+def further_than(tolerance: float, ours: torch.Tensor, theirs: torch.Tensor, unit: float = 1.0) -> torch.Tensor:
     if not (theirs.is_floating_point() or theirs.is_complex()):
         return ours != theirs
     # In a half type the difference itself would be rounded, or overflow.
     wide = torch.complex128 if theirs.is_complex() else torch.float64
-    return ~torch.isclose(ours.to(wide), theirs.to(wide), rtol=tolerance, atol=tolerance, equal_nan=True)
+    return ~torch.isclose(ours.to(wide), theirs.to(wide), rtol=tolerance, atol=tolerance * unit, equal_nan=True)
 
 
 def beyond_rounding(_position: int, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
-    return further_than(TOLERANCE.get(theirs.dtype.to_real(), 0), ours, theirs)
+    return further_than(TOLERANCE.get(theirs.dtype.to_real(), 0), ours, theirs, unit_of(theirs))
+
+
+def unit_of(expected: torch.Tensor) -> float:
+    """1, or the largest finite element of a 16-bit tensor if that is less: else zeros would pass for small results."""
+    if expected.dtype not in (torch.float16, torch.bfloat16) or not expected.numel():
+        return 1.0
+    return min(float(expected.nan_to_num(0, 0, 0).abs().max()), 1.0)
 
 
 def unequal(_position: int, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:

@@ -31,6 +31,7 @@ from conformance.comparison import (
 from conformance.rounding import beyond_eagers_rounding
 from conformance.verdicts import Effort, Status, Trial, Verdict
 from samewise.errors import DeviceFailure
+from samewise.operators.lowering import FAULTY_RULE
 
 NEW_VARIANT = "(a new variant for sizes alone)"
 
@@ -126,9 +127,10 @@ def _calls(trial: Trial, effort: Effort) -> Iterator[Call]:
         yield sample
         if number < len(redrawn) and sample.tensors:
             yield Call(f"{sample.label}, other values", redrawn[number].args, redrawn[number].kwargs)
+        if open_choices.allows_doubling(trial.entry):
+            yield from doubled(sample)
         if not open_choices.allows_derived_calls(trial.entry):
             continue
-        yield from doubled(sample)
         if effort.harsh and open_choices.checks_sizes(trial.entry):
             yield from misfits(sample, chance)
         if effort.harsh and not open_choices.may_cast_to_integer(trial.entry, sample):
@@ -156,8 +158,9 @@ def _with_out(function: Callable[..., Any], call: Call) -> Call:
 
 
 def _raise_if_refused(error: Exception | None) -> None:
-    # On a GPU, the check of the first call turns a wrong result into a refusal. Here it stays wrong.
-    if isinstance(error, samewise.CompileError) and not isinstance(error.__cause__, DeviceFailure):
+    # A rule that raises, and a GPU's result that fails its check, become fallbacks for users. Here they stay wrong.
+    is_fault = error is not None and (isinstance(error.__cause__, DeviceFailure) or FAULTY_RULE in str(error))
+    if isinstance(error, samewise.CompileError) and not is_fault:
         reason = str(error).partition("\n")[0]
         operator = re.search(r"\b(?:aten|prims)(?:\.|::)\w+(?:\.\w+)?", reason)
         raise _Refusal(reason, operator[0] if operator else re.sub(r"\b\d+\b", "N", reason)[:80])

@@ -52,6 +52,11 @@ def allows_derived_calls(entry: str) -> bool:
     return entry.startswith(_ROBUST) or not entry.startswith(_DELICATE)
 
 
+def allows_doubling(entry: str) -> bool:
+    """Doubling repeats indices. These write the same value twice then, or in an order that eager keeps on the CPU."""
+    return allows_derived_calls(entry) or entry in ("index_copy", "index_put", "scatter")
+
+
 def checks_sizes(entry: str) -> bool:
     return entry not in _UNCHECKED
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -63,6 +64,15 @@ def document(verdicts: Sequence[Verdict], torch_version: str) -> str:
     for entry in sorted({entry for entry, _ in worst}):
         lines.append(f"| `{entry}` | {' | '.join(worst.get((entry, dtype), '') for dtype in DTYPES)} |")
     return "\n".join(lines) + "\n"
+
+
+def read_document(page: str) -> tuple[str, dict[tuple[str, str], str]]:
+    """From what `document` wrote: the release of PyTorch, and the status of each entry in each dtype."""
+    rows = (re.split(r" *\| *", line)[1:-1] for line in page.splitlines() if line.startswith("| `"))
+    statuses = {
+        (entry.strip("`"), dtype): cell for entry, *row in rows for dtype, cell in zip(DTYPES, row, strict=True)
+    }
+    return re.findall(r"with PyTorch ([\d.]+),", page)[0], statuses
 
 
 def _worst(verdicts: Sequence[Verdict]) -> dict[tuple[str, str], Status]:

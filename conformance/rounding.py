@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 from conformance.calls import Call
-from conformance.comparison import TOLERANCE, Mismatch, beyond_rounding, duplicate, observe
+from conformance.comparison import TOLERANCE, Mismatch, beyond_rounding, duplicate, observe, unit_of
 
 # Sums of products, whose terms may cancel. The error of any order of summation is proportional to the sum of the
 # terms' magnitudes, which the operator itself gives when all its arguments are made positive.
@@ -48,7 +48,9 @@ def beyond_eagers_rounding(entry: str, function: Callable[..., Any], call: Call)
         exact = leaves[position]
         if exact.shape != theirs.shape:
             return differs
-        allowed = torch.maximum(TOLERANCE[theirs.dtype] * (1 + exact.abs()), 2 * (theirs.double() - exact).abs())
+        allowed = torch.maximum(
+            TOLERANCE[theirs.dtype] * (unit_of(theirs) + exact.abs()), 2 * (theirs.double() - exact).abs()
+        )
         if entry in _SUMS and (magnitudes := precise(True)) is not None:
             accumulator = torch.promote_types(theirs.dtype, torch.float32)
             allowed = torch.maximum(allowed, _ROUNDINGS_IN_A_SUM * torch.finfo(accumulator).eps * magnitudes[position])

@@ -13,8 +13,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from conformance.report import read_document
 from conformance.verdicts import Journal, Status
 from sameness import assert_same_as_eager
+
+_ROOT = Path(__file__).parent.parent
 
 
 def cases():
@@ -42,7 +45,7 @@ def assert_slice_conforms(folder, trials, *options):
     options = [f"--slice={trials}", "--samples=3", "--jobs=1", f"--folder={folder}", *options]
     run = subprocess.run(
         [sys.executable, "-m", "conformance", *options],
-        cwd=Path(__file__).parent.parent,
+        cwd=_ROOT,
         capture_output=True,
         text=True,
     )
@@ -51,4 +54,9 @@ def assert_slice_conforms(folder, trials, *options):
     assert not wrong, "\n".join(wrong)
     assert run.returncode == 0, run.stderr
     # A compiler that refused everything would never be wrong.
-    assert sum(one.status == Status.SAME for one in verdicts) > len(verdicts) / 2
+    release, table = read_document((_ROOT / "docs" / "operators.md").read_text())
+    promised = [one for one in verdicts if table.get((one.trial.entry, one.trial.dtype)) == "same"]
+    lost = [f"{one.trial}: {one.reason}" for one in promised if one.status == Status.REFUSED]
+    # Another release of PyTorch has some other samples, and reaches some other operators.
+    assert len(promised) > trials / 2
+    assert len(lost) <= (0 if torch.__version__.partition("+")[0] == release else trials // 20), "\n".join(lost)

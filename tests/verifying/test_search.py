@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 
+import ml_dtypes
 import pytest
 import torch
 import torch.nn.functional as F
@@ -147,7 +148,6 @@ def test_a_missing_engine_gets_the_line_that_installs_it(monkeypatch):
 
 
 def test_an_engine_may_return_bfloat16_as_an_array(tmp_path):
-    ml_dtypes = pytest.importorskip("ml_dtypes")
 
     def engine(model, example):
         return lambda x: (model(x) + (len(x) == 1)).float().numpy().astype(ml_dtypes.bfloat16)

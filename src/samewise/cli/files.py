@@ -36,6 +36,8 @@ def read_arrays(path: Path) -> Arrays:
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray[Any, Any]]) -> Path:
     """Writes all or nothing, and returns the path: one that ends in `.npz` if `.npy` cannot hold the arrays."""
     path = path.with_suffix(".npz") if path.suffix == ".npy" and len(arrays) != 1 else path
+    if path.suffix != ".safetensors":  # NumPy's files cannot name bfloat16, and float32 holds each of its values.
+        arrays = {name: x.astype(np.float32) if x.dtype.name == "bfloat16" else x for name, x in arrays.items()}
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:

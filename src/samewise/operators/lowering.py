@@ -25,6 +25,8 @@ from samewise.operators.values import Value, of_tensor
 
 # PyTorch lets these write to a tensor that repeats an element, since every copy gets the same value.
 _MAY_OVERLAP = ("fill_", "zero_", "masked_fill_", "index_fill_", "index_put_")
+# In the reason for a fallback that is a fault of ours, and no case that a rule leaves out.
+FAULTY_RULE = "cannot be lowered"
 
 
 def lower(
@@ -140,7 +142,7 @@ class _Lowering:
             raise
         except Exception as error:
             # A fault in a rule must cost speed, not the call.
-            why = error.reason if isinstance(error, Unsupported) else f"{op.name} cannot be lowered: {error!r}"
+            why = error.reason if isinstance(error, Unsupported) else f"{op.name} {FAULTY_RULE}: {error!r}"
             if step.operator in python.STEPS or step.raised:
                 raise Unsupported(why, step.origin) from error
             del builder.nodes[before[0] :]

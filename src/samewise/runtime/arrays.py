@@ -7,10 +7,15 @@ import math
 import sys
 from typing import Any, Protocol
 
+import ml_dtypes
 import numpy as np
 
 from samewise.ir.dtypes import BFLOAT16, INDEX, DType
 from samewise.runtime import memory
+
+# The types of the caller's arrays. Inside, a `DType.numpy` holds bfloat16 as its bits.
+NUMPY_DTYPES: dict[DType, np.dtype[Any]] = {dtype: dtype.numpy for dtype in DType if dtype is not INDEX}
+NUMPY_DTYPES[BFLOAT16] = np.dtype(ml_dtypes.bfloat16)
 
 
 class Arrays(Protocol):
@@ -34,7 +39,7 @@ class Arrays(Protocol):
         """An array of either kind as one of this kind, in the same memory unless that takes a copy between devices."""
 
     def receive(self, array: Any, dtype: DType) -> Any:
-        """`adopt`, and a tensor is brought to this kind's device too."""
+        """`adopt`, for the caller: a tensor is brought to this kind's device, and an array gets its public dtype."""
 
     def will_write(self, array: Any) -> None:
         """Raises if it is read-only."""
@@ -53,9 +58,9 @@ class NumPyArrays:
         size = math.prod(shape) * dtype.itemsize
         # A vector that straddles two cache lines is slow to store, and NumPy aligns to 16 bytes only.
         return (
-            np.empty(shape, dtype.numpy)
+            np.empty(shape, NUMPY_DTYPES[dtype])
             if size < 4096
-            else memory.allocate(size, huge=False).view(dtype.numpy).reshape(shape)
+            else memory.allocate(size, huge=False).view(NUMPY_DTYPES[dtype]).reshape(shape)
         )
 
     def view(self, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
@@ -71,7 +76,7 @@ class NumPyArrays:
         return np.lib.stride_tricks.as_strided(start, shape, [stride * size for stride in strides])
 
     def retyped(self, array: Any, dtype: DType) -> Any:
-        return array.view(dtype.numpy)
+        return array.view(NUMPY_DTYPES[dtype])
 
     def reordered(self, array: Any, order: tuple[int, ...]) -> Any:
         copy = np.array(array.transpose(order), order="C").transpose(np.argsort(order))
@@ -84,7 +89,9 @@ class NumPyArrays:
         plain = array.detach() if array.is_cpu else _on_the_cpu(array.detach())
         return plain.view(sys.modules["torch"].int16).numpy().view(np.uint16) if dtype is BFLOAT16 else plain.numpy()
 
-    receive = adopt
+    def receive(self, array: Any, dtype: DType) -> Any:
+        array = self.adopt(array, dtype)
+        return array if array.dtype == NUMPY_DTYPES[dtype] else self.retyped(array, dtype)
 
     def will_write(self, array: Any) -> None:
         if not array.flags.writeable:

@@ -12,7 +12,7 @@ from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr
 from samewise.ir.graph import Alias, Condition, DataCheck, External, Failure, Fallback, Graph, Node, Read, Reason
 from samewise.ir.trace import Slot
-from samewise.runtime.arrays import Arrays, kind_of, span_of, torch_arrays
+from samewise.runtime.arrays import NUMPY, Arrays, kind_of, span_of, torch_arrays
 from samewise.runtime.device import CheckFailed, Device, Stopwatch
 from samewise.runtime.engine import Engine
 from samewise.runtime.progress import Progress, names_of, remaining
@@ -271,7 +271,9 @@ class Program:
         if isinstance(result, Tensor):
             return places[result]
         if isinstance(result, Slot):
-            return arrays.adopt(leaves[result.number], self.graph.dtypes[result.number])
+            # A tensor stays on its device.
+            convert = arrays.receive if arrays is NUMPY else arrays.adopt
+            return convert(leaves[result.number], self.graph.dtypes[result.number])
         if isinstance(result, Alias):
             base = self._result(
                 result.base if isinstance(result.base, Tensor) else Slot(result.base), value, places, leaves, arrays

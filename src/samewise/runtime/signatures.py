@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from samewise.ir.dtypes import BFLOAT16, INDEX, DType
-from samewise.runtime.arrays import NUMPY, Arrays, kind_of, torch_arrays
+from samewise.ir.dtypes import BFLOAT16
+from samewise.runtime.arrays import NUMPY, NUMPY_DTYPES, Arrays, kind_of, torch_arrays
 from samewise.runtime.trees import LEAF, Structure, flatten, unflatten
 
 
@@ -27,7 +27,7 @@ class TensorKind(NamedTuple):
 Kind: TypeAlias = "str | TensorKind"
 Signature: TypeAlias = "tuple[Structure, tuple[Kind, ...]]"
 
-_NUMPY_DTYPES = {dtype.numpy: dtype for dtype in DType if dtype not in (BFLOAT16, INDEX)}
+_NUMPY_DTYPES = {kind: dtype for dtype, kind in NUMPY_DTYPES.items()}
 _NO_KEYWORDS = Structure("dict", dict, ())
 _POSITIONAL = [
     Structure("tuple", tuple, None, (Structure("tuple", tuple, None, (LEAF,) * n), _NO_KEYWORDS)) for n in range(9)
@@ -118,7 +118,7 @@ def _describe_with_numpy(given: Sequence[Any], structure: Structure, has_tensors
             )
         flags = leaf.flags
         if not (flags.aligned and leaf.dtype.isnative) or (not flags.c_contiguous and min(leaf.strides) < 0):
-            leaves[position] = np.array(leaf, dtype.numpy, order="C")
+            leaves[position] = np.array(leaf, NUMPY_DTYPES[dtype], order="C")
             leaves[position].flags.writeable = flags.writeable
             copies.append((leaf, leaves[position]))
             leaf = leaves[position]
@@ -155,7 +155,14 @@ def as_tensors(leaves: Sequence[Any]) -> list[Any]:
     """Arrays as tensors in the same memory, with the same strides."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return [torch_arrays().torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in leaves]
+        return [_as_tensor(x) if isinstance(x, np.ndarray) else x for x in leaves]
+
+
+def _as_tensor(array: Any) -> Any:
+    torch = torch_arrays().torch
+    if array.dtype == NUMPY_DTYPES[BFLOAT16]:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def overlapping(leaves: Sequence[Any]) -> tuple[tuple[int, ...], ...]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from samewise.errors import Unsupported
 from samewise.runtime.signatures import Invocation, Kind, Signature
-from samewise.runtime.trees import Structure
+from samewise.runtime.trees import Structure, leaf_names
 from samewise.runtime.variant import Recording
 from samewise.saving.structures import read_structure, stands_for, write_structure
 
@@ -21,6 +23,30 @@ def saved_signature(given: Signature, saved: Iterable[Signature]) -> Signature |
     types = list(map(_type_of, given[1]))
     fitting = [each for each in saved if stands_for(structure, each[0]) and list(map(_type_of, each[1])) == types]
     return min(fitting, key=lambda each: (each[0] != structure, sum(map(operator.ne, each[1], given[1]))), default=None)
+
+
+def positional_names(recordings: Sequence[Recording]) -> list[str | None]:
+    """The parameter at each position, where some trace has named an input after it."""
+    names: dict[int, str] = {}
+    for recording in recordings:
+        positional, inputs = recording.signature[0].children[0], iter(recording.trace.inputs)
+        leaves = itertools.count()
+        for position, argument in enumerate(positional.children):
+            for path in leaf_names(argument):
+                if (
+                    next(leaves) not in recording.fixed
+                    and (name := next(inputs).name.removesuffix(path)).isidentifier()
+                ):
+                    names[position] = name
+    return [names.get(position) for position in range(max(names, default=-1) + 1)]
+
+
+def by_position(
+    names: Sequence[str | None], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The same call, with the keywords that name the next positions in their places."""
+    moved = list(itertools.takewhile(kwargs.__contains__, names[len(args) :]))
+    return (*args, *(kwargs[name] for name in moved if name)), {k: v for k, v in kwargs.items() if k not in moved}
 
 
 def _type_of(kind: Kind) -> object:

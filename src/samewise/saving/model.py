@@ -26,7 +26,7 @@ from samewise.runtime.variant import Recording, Variant, error_for, needs
 from samewise.saving.confining import confine
 from samewise.saving.container import pack, unpack
 from samewise.saving.contents import ERRORS, Contents, read_contents
-from samewise.saving.matching import in_saved_layouts, refusal_of, saved_signature
+from samewise.saving.matching import by_position, in_saved_layouts, positional_names, refusal_of, saved_signature
 
 _SIGNATURES_KEPT = 256
 _CURE = "to include it, make such a call once before saving"
@@ -80,7 +80,8 @@ class SavedModel(CompiledModel):
         for number, recording in enumerate(contents.recordings):
             self._waiting.setdefault(recording.signature, []).append(number)
         self._raises: dict[Variant, dict[int, str]] = {}
-        self._matches: dict[Signature, Signature] = {}
+        self._matches: dict[Signature, Signature | None] = {}
+        self._names = positional_names(contents.recordings)
         try:
             with engine.lock, _blamed_on_the_file():
                 self._lower_next(contents.recordings[0].signature).program.build()
@@ -120,14 +121,12 @@ class SavedModel(CompiledModel):
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         call = describe(args, kwargs)
-        signature = self._matches.get(call.signature)
+        signature = self._matches.get(call.signature) or self._match(call.signature)
         if signature is None:
-            signature = saved_signature(call.signature, self._waiting)
-            if signature is None:
-                raise CompileError(located(refusal_of(call.signature, self._contents.recordings), None, _CURE))
-            if len(self._matches) >= _SIGNATURES_KEPT:
-                self._matches.clear()
-            self._matches[call.signature] = signature
+            moved = by_position(self._names, args, kwargs)
+            if len(moved[0]) > len(args):
+                return self._describe(*moved)
+            raise CompileError(located(refusal_of(call.signature, self._contents.recordings), None, _CURE))
         if signature[1] != call.signature[1]:
             call = in_saved_layouts(call, signature[1])
             if gpu := gpu_of(call.leaves):
@@ -136,6 +135,13 @@ class SavedModel(CompiledModel):
                     raise CompileError(f"an argument is on {gpu}, and this model was not loaded for it: {cure}")
                 call = call._replace(arrays=torch_arrays(gpu))
         return Invocation(call.leaves, signature, call.arrays, call.copies)
+
+    def _match(self, given: Signature) -> Signature | None:
+        if len(self._matches) >= _SIGNATURES_KEPT:
+            self._matches.clear()
+        if given not in self._matches:
+            self._matches[given] = saved_signature(given, self._waiting)
+        return self._matches[given]
 
     def _invoke(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
         if self._fallbacks:

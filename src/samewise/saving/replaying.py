@@ -37,6 +37,6 @@ def run_recordings(recordings: Sequence[Recording], call: Invocation) -> Any:
         if call.arrays is NUMPY:
             dtypes = {each.slot: each.dtype for each in trace.examples}
             pairs = zip(results, trace.outputs, strict=True)
-            results = [NUMPY.adopt(x, dtypes[slot]) if is_array(x) else x for x, slot in pairs]  # type: ignore[arg-type]
+            results = [NUMPY.receive(x, dtypes[slot]) if is_array(x) else x for x, slot in pairs]  # type: ignore[arg-type]
         return unflatten(recording.result, results)
     raise CompileError("this call takes a path that was not saved")
