@@ -10,7 +10,7 @@ extra = $(VENV)/.installed-$(1)
 endif
 BIN := $(VENV)/bin
 
-.PHONY: zoo test lint demo bench conformance engines fuzz soak
+.PHONY: zoo test lint demo bench conformance engines fuzz soak gpu
 
 test: $(call extra,test)
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
@@ -35,6 +35,13 @@ engines: $(call extra,engines)
 
 fuzz: $(call extra,test)
 	$(BIN)/python -m pytest -q -n 2 -m fuzz --hypothesis-profile=long --programs=$(PROGRAMS) $(ARGS)
+
+# Without PyTorch's cache each tensor is an allocation of its own, so the sanitizer sees a kernel that strays.
+gpu: $(call extra,test)
+	$(BIN)/python -m pytest -q -n 8 --gpu tests/gpu
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no --kernel-name regex='^(loops|reduction|scan|scatter|sort|update)_[0-9a-f]+$$' \
+		$(BIN)/python -m pytest -q -n 8 --gpu tests/gpu/test_kernels.py -k "not billion"
+	$(BIN)/python -m benchmark.gpu $(ARGS)
 
 # Hummingbird pins old releases of libraries that it needs only for other back ends.
 zoo: $(call extra,zoo)

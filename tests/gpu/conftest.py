@@ -5,11 +5,12 @@ import subprocess
 
 import pytest
 import torch
-from cuda import pathfinder
 
 from gpu.benches import Hardware, Simulated
 from samewise.gpu import ptx
 from samewise.gpu.simulator import Simulator
+
+pathfinder = pytest.importorskip("cuda.pathfinder", reason="NVIDIA's tools are for Linux")
 
 
 @pytest.fixture

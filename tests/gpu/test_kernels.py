@@ -197,3 +197,7 @@ def test_a_tensor_of_more_than_four_billion_elements(hardware):
     x = torch.zeros(65, 1 << 26, dtype=torch.uint8, device="cuda")
     x[64, -1], x[33, 5] = 7, 3
     assert compiled(x).tolist() == [1] * 33 + [4] + [1] * 30 + [8]
+
+
+def test_counting(gpu):
+    gpu.assert_same(lambda x: x.abs().bincount(), *whole_numbers((5,), (3000,), (0,)))

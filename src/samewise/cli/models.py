@@ -14,7 +14,7 @@ from typing import Any
 import samewise
 from samewise.cli.reporting import CommandError, progress
 from samewise.cli.shapes import InputShape, filled
-from samewise.target.cpu import TARGETS
+from samewise.target.cpu import GPU_TARGETS, TARGETS
 
 _KINDS = "file.py:function, a torch.export file (.pt2), timm:NAME or hf:NAME"
 
@@ -42,7 +42,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, may_be_saved: bool = Fa
 
 
 def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", choices=list(TARGETS), help="default: the best that this CPU has")
+    parser.add_argument("--target", choices=[*TARGETS, *GPU_TARGETS], help="default: the best that this CPU has")
     parser.add_argument("--threads", type=int, metavar="N", help="default: all that this process may use")
 
 

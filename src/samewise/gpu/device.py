@@ -12,7 +12,7 @@ import torch
 from samewise.capture.autocast import without_autocast
 from samewise.errors import DeviceFailure
 from samewise.gpu import nodes, ptx
-from samewise.gpu.driver import Driver
+from samewise.gpu.driver import Driver, Work
 from samewise.gpu.kernels.emitter import WIDEST_ACCESS
 from samewise.gpu.kernels.generate import kernels_of
 from samewise.gpu.kernels.kernel import Launch
@@ -25,12 +25,15 @@ from samewise.passes.constants import constant_tensors
 from samewise.runtime.arrays import Arrays, torch_arrays
 from samewise.runtime.device import Executable, Stopwatch, failed_check
 from samewise.runtime.dumping import Dump
+from samewise.runtime.first_call import difference_between
 from samewise.runtime.folding import Steps, Store, recipes, split_constants, still_needed
 from samewise.runtime.segments import Segment
 from samewise.runtime.signatures import as_tensors
 
 # A recording costs a few runs to make, and copies the inputs and the results in each.
 _CALLS_BEFORE_RECORDING, _FEWEST_RECORDED_LAUNCHES = 2, 4
+# Atomic sums come in another order in each run.
+_RECORDING_TOLERANCE = 0.05
 
 
 class Gpu:
@@ -103,12 +106,16 @@ class Gpu:
                     plan.calls += 1
                     is_due = plan.calls > _CALLS_BEFORE_RECORDING and plan.launches >= _FEWEST_RECORDED_LAUNCHES
                     if is_due and circumstances is not None and circumstances not in plan.recordings:
-                        plan.recordings[circumstances] = driver.record(
-                            plan.enqueue, list(map(_memory_of, inputs, plan.taken_counts)), plan.size
-                        )
+                        plan.recordings[circumstances] = self._record(plan, inputs, made)
             if segment.flags and any(flags := made.pop().tolist()):
                 raise failed_check(segment, flags)
         return made
+
+    def _record(self, plan: Plan, inputs: list[torch.Tensor], expected: list[torch.Tensor]) -> Work | None:
+        """A recording that gives what the plain launches have just given."""
+        recording = self.driver.record(plan.enqueue, list(map(_memory_of, inputs, plan.taken_counts)), plan.size)
+        pairs = zip(recording(inputs), expected, strict=True) if recording else ()
+        return None if any(difference_between(*pair, _RECORDING_TOLERANCE) for pair in pairs) else recording
 
     def _brought(self, array: Any, count: int) -> torch.Tensor:
         """A tensor on the device that starts with the `count` elements at the start of `array`, and is aligned."""

@@ -101,8 +101,9 @@ class Plan:
                 )
             for tensor in step.dead:
                 del memory[tensor]
+        # Autograd would refuse a later write to a view that was made here.
         given = (memory[each] if each in memory else self._empty(each) for each in segment.given)
-        return [*(flat.view(shape) for flat, shape in zip(given, self._shapes, strict=True)), *flags]
+        return [*(flat.view(shape).detach() for flat, shape in zip(given, self._shapes, strict=True)), *flags]
 
     def _take(self, step: _Step, memory: Memory, stream: int) -> None:
         kernel, driver = step.kernel, self._driver

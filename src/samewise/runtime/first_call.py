@@ -63,7 +63,7 @@ def verify(
     tolerance, left_open = _tolerance(trace), slots_that_follow(trace, set(_open_choices(trace)))
     for name, slot, got, expected in zip(names, slots, ours, theirs, strict=True):
         if slot not in left_open and (
-            difference := _difference(torch.as_tensor(got), torch.as_tensor(expected), tolerance)
+            difference := difference_between(torch.as_tensor(got), torch.as_tensor(expected), tolerance)
         ):
             raise DeviceFailure(f"on its first call on the GPU, {name} differs from PyTorch's: {difference}")
 
@@ -81,7 +81,7 @@ def _tolerance(trace: Trace) -> float:
     return max((tolerance for dtype, tolerance in _TOLERANCES.items() if dtype in dtypes), default=0.0)
 
 
-def _difference(got: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
+def difference_between(got: torch.Tensor, expected: torch.Tensor, tolerance: float) -> str | None:
     """Rounding can change a few indices or bools, and take a few floats over the edge of their range."""
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return f"it is {got.dtype}{list(got.shape)}, not {expected.dtype}{list(expected.shape)}"

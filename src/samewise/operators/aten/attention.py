@@ -65,7 +65,7 @@ def attention(
             value.read((*outer, position, channel)),
         )
         parts = op.builder.tensor(dtype, shape), depth, position, *operands, bias(*outer, row, position), factor
-        hiding = visible(*outer, row, position), is_causal and mask is None
+        hiding = visible(*outer, row, position), is_fused is not False and mask is None
         return rounded(op, op.define(Attention(*parts, *hiding, precision=query.dtype, origins=op.origins)))
 
     products = matrix_product(op, query, key.moved(-1, -2))

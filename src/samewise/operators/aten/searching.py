@@ -146,7 +146,6 @@ def bincount(op: Call, x: Value, weights: Value | None = None, minlength: Term =
 
     def step(counts: Value, k: Term) -> tuple[Shape, Term, Term]:
         place = x.read((k,), INDEX)
-        held = inside(place, bins)
-        return (place,), when(held, counts[place], 0) + (1 if weights is None else weights.read((k,), op.dtype)), held
+        return (place,), counts[place] + (1 if weights is None else weights.read((k,), op.dtype)), inside(place, bins)
 
     return op.update(op.compute((bins,), lambda _: 0), x.shape, step)
