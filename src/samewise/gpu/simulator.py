@@ -18,7 +18,16 @@ from typing import Any
 import torch
 
 from samewise.gpu.driver import Work
-from samewise.gpu.kernels.kernel import BARRIER, BLOCK_INDEX, LIBDEVICE, SHUFFLE, THREAD_INDEX, Launch
+from samewise.gpu.kernels.kernel import (
+    BARRIER,
+    BLOCK_INDEX,
+    LIBDEVICE,
+    QUICK_DIVISION,
+    QUICK_EXP2,
+    SHUFFLE,
+    THREAD_INDEX,
+    Launch,
+)
 from samewise.ir.dtypes import BFLOAT16, FLOAT32
 from samewise.kernels import instructions
 from samewise.runtime import code
@@ -87,7 +96,12 @@ class Simulator:
 
 def for_host(kernel: Launch) -> str:
     """The kernel as `void (i64* arguments, i64 blocks)`."""
-    head, *lines = kernel.text.replace(f"@{LIBDEVICE}", "@").replace(' syncscope("device")', "").splitlines()
+    text = (
+        kernel.text.replace(f"@{LIBDEVICE}", "@")
+        .replace(QUICK_EXP2, "llvm.exp2.f32")
+        .replace(' syncscope("device")', "")
+    )
+    head, *lines = text.splitlines()
     end = lines.index("}")
     body, rest = lines[:end], [line for line in lines[end + 1 :] if "@llvm.nvvm" not in line]
     parameters = _HEAD.fullmatch(head)[1]  # type: ignore[index]
@@ -115,10 +129,13 @@ def _for_host(line: str, number: int, gives_way: bool) -> str:
     result = line.partition(" = ")[0]
     if THREAD_INDEX in line or BLOCK_INDEX in line:
         return f"{result} = add i32 {'%thread' if THREAD_INDEX in line else '%block'}, 0"
+    if QUICK_DIVISION in line:
+        above, below = _operands(line)
+        return f"{result} = fdiv {above}, {below.removeprefix('float')}"
     if BARRIER in line:
         return suspension(f"resumed{number}")
     if SHUFFLE in line:
-        _, word, flipped, _ = line[line.index("(") + 1 : -1].split(", ")
+        _, word, flipped, _ = _operands(line)
         return "\n".join(
             [
                 f"{result}.own = getelementptr i32, ptr @exchange, i32 %thread",
@@ -131,6 +148,10 @@ def _for_host(line: str, number: int, gives_way: bool) -> str:
             ]
         )
     return "br label %finished" if gives_way and line == "ret void" else line
+
+
+def _operands(call: str) -> list[str]:
+    return call[call.index("(") + 1 : -1].split(", ")
 
 
 def _grid(kernel: Launch, kinds: Sequence[str], gives_way: bool) -> Function:

@@ -1,6 +1,6 @@
 """Chooses the order of each tensor's axes in memory.
 
-What crosses the boundary of our code is contiguous. Otherwise a tensor lies as the tuned kernel that reads it would
+What crosses the boundary of our code is contiguous, and an order that is set stays. Otherwise a tensor lies as the tuned kernel that reads it would
 like, or else like the largest tensor that it is computed from.
 """
 
@@ -20,7 +20,7 @@ from samewise.passes.constants import constant_tensors
 
 def choose_layouts(graph: Graph) -> Graph:
     hint, constants = Evaluator(graph.example), constant_tensors(graph)
-    fixed = set(graph.escaping)
+    fixed = {*graph.escaping, *graph.orders}
     wished: dict[Tensor, tuple[int, ...]] = {}
     for node in graph.nodes:
         if isinstance(node, Convolution):
@@ -35,7 +35,7 @@ def choose_layouts(graph: Graph) -> Graph:
                 wished.update(_innermost(each, axes(node.extents)[-1]) if each.detail in constants else {})
         else:
             fixed.update(node.whole_inputs)
-    orders: dict[Tensor, tuple[int, ...]] = {}
+    orders = dict(graph.orders)
     for node in graph.nodes:
         if isinstance(node, Convolution | Compute | Update | Attention) and node.output not in fixed:
             order = wished.get(node.output) or _natural(node, orders, hint, constants)

@@ -11,7 +11,7 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from samewise.gpu.kernels.kernel import LIBDEVICE, Frame
+from samewise.gpu.kernels.kernel import LIBDEVICE, QUICK_DIVISION, QUICK_EXP2, Frame
 from samewise.ir import numbers, sizes
 from samewise.ir.dtypes import BFLOAT16, BOOL, INDEX
 from samewise.ir.elements import Tensor, identity
@@ -25,6 +25,7 @@ from samewise.target import maths
 from samewise.target.builder import BYTES, Register, type_name
 
 WIDEST_ACCESS = 16
+_GLOBAL = "ptr addrspace(1)"
 # The taps of a window of 3 by 3, or a row of a larger one. With more, their addresses would fill the registers.
 _MOST_UNROLLED = 9
 
@@ -93,7 +94,9 @@ class Emitter:
             return
         pointers = self.element(tensor, address)
         for k in range(width):
-            f.do(f"store {f.lane(value, k)}, {f.lane(pointers, k)}, align {BYTES[value.kind]}")
+            f.do(
+                f"store {f.lane(value, k)}, {f.lane(pointers, k).convert('addrspacecast', _GLOBAL)}, align {BYTES[value.kind]}"
+            )
 
     def accumulate(self, kind: str, total: Register, body: Term) -> Register:
         """One more term of a reduction."""
@@ -130,19 +133,23 @@ class Emitter:
         return False
 
     def _operation(self, node: Expr, operands: list[Register]) -> Register:
-        f, x = self.f, operands[0]
+        x = operands[0]
         if node.op == "cast" and node.dtype is BFLOAT16:
             return x.convert("fptrunc", "bfloat").convert("bitcast", "i16")
-        if node.op == "one_plus_decay" and x.kind == "double":
-            return self._from_libdevice("exp", [0.0 - x]) + 1.0
+        # The logistic function follows most convolutions, and in its exact form takes longer than their memory does.
+        if node.op == "one_plus_decay" and x.kind == "float":
+            return self._for_each_lane(QUICK_EXP2, [x * -math.log2(math.e)]) + 1.0
+        if node.op == "divide" and x.kind == "float" and node.args[1].op == "one_plus_decay":
+            return self._for_each_lane(QUICK_DIVISION, operands)
+        if node.op == "one_plus_decay":
+            return self._for_each_lane(f"{LIBDEVICE}exp", [0.0 - x]) + 1.0
         if node.op in numbers.MATH and maths.is_in_libm(node.op, x.kind):
-            return self._from_libdevice(node.op, f.alike(*operands))
+            return self._for_each_lane(LIBDEVICE + maths.name_in_c(node.op, x.kind), operands)
         return instructions.operation(node, operands)
 
-    def _from_libdevice(self, name: str, operands: Sequence[Register]) -> Register:
-        f, x = self.f, operands[0]
-        name = LIBDEVICE + maths.name_in_c(name, x.kind)
-        return f.vector([f.call(name, [f.lane(each, k) for each in operands], x.kind) for k in range(x.lanes)])
+    def _for_each_lane(self, function: str, operands: Sequence[Register]) -> Register:
+        f, kind, lanes = self.f, operands[0].kind, max(each.lanes for each in operands)
+        return f.vector([f.call(function, [f.lane(each, k) for each in operands], kind) for k in range(lanes)])
 
     def _index(self, term: Term, kind: str) -> Register:
         """Modulo the range of `kind`, which is exact for an address that is in bounds."""
@@ -184,10 +191,11 @@ class Emitter:
         suffix = "" if node.detail is self._changing else ", !invariant.load !{}"
 
         def read(pointer: Register, mask: Register | None, count: int) -> Register:
+            pointer = pointer.convert("addrspacecast", _GLOBAL)
             if mask is not None:
                 # Reading zeros costs less than a branch, and lets all loads start before the first has ended.
-                f.declarations["@blank = internal global [64 x i8] zeroinitializer, align 16"] = None
-                pointer = f.select(mask, pointer, Register(f, "@blank", "ptr"))
+                f.declarations["@blank = internal addrspace(1) global [64 x i8] zeroinitializer, align 16"] = None
+                pointer = f.select(mask, pointer, Register(f, "@blank", _GLOBAL))
             return f.emit(
                 f"load {type_name(kind, count)}, {pointer}, align {alignment(kind, count)}{suffix}", kind, count
             )

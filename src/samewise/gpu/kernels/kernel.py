@@ -19,6 +19,8 @@ from samewise.target.builder import Function, Register, module
 
 THREAD_INDEX, BLOCK_INDEX = "llvm.nvvm.read.ptx.sreg.tid.x", "llvm.nvvm.read.ptx.sreg.ctaid.x"
 BARRIER, SHUFFLE = "llvm.nvvm.barrier.cta.sync.aligned.all", "llvm.nvvm.shfl.sync.bfly.i32"
+# Each is good to two units in the last place, and needs no branch.
+QUICK_EXP2, QUICK_DIVISION = "llvm.nvvm.ex2.approx.ftz.f32", "llvm.nvvm.div.full"
 # The names of libdevice's functions are those of C, after this.
 LIBDEVICE = "__nv_"
 WARP = 32

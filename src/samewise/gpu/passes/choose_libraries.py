@@ -36,12 +36,13 @@ def choose_libraries(graph: Graph) -> Graph:
             chooser.attention(node)
         elif node not in chooser.absorbed:
             chooser.keep(node)
-    return dataclasses.replace(graph, nodes=tuple(chooser.nodes))
+    return dataclasses.replace(graph, nodes=tuple(chooser.nodes), orders=chooser.orders)
 
 
 class _Chooser:
     def __init__(self, graph: Graph) -> None:
         self.nodes: list[Node] = []
+        self.orders = dict(graph.orders)
         self.absorbed: set[Node] = set()
         self._narrow: dict[Tensor, Tensor] = {}
         self._escaping = set(graph.escaping)
@@ -145,6 +146,7 @@ class _Chooser:
         filters = self._compute(
             node, (*kernel, inputs, outputs), lambda *i: weight((i[-1], i[-2], *i[:-2])), node.precision
         )
+        self.orders.setdefault(filters, tuple(range(len(filters.shape))))
         image, channel, *place = axes(node.output.shape)
 
         def term(*taps: Term) -> Term:
