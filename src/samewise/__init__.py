@@ -1,4 +1,4 @@
-"""Compiles a PyTorch model to native CPU code that behaves like eager PyTorch at every input size."""
+"""Compiles a PyTorch model to native code that behaves like eager PyTorch at every input size."""
 
 import sys
 

@@ -22,5 +22,5 @@ def open_gpu(name: str) -> Device:
     try:
         from samewise.gpu.cuda import driver_of
     except ImportError as error:
-        raise DeviceFailure(f'a GPU needs the package {error.name}: pip install "samewise[cuda]"') from error
+        raise DeviceFailure(f'a GPU needs the module {error.name}: pip install "samewise[cuda]"') from error
     return Gpu(driver_of(name))
