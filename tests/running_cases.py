@@ -1,7 +1,8 @@
 """Runs the cases in `cases/`, and a seeded slice of `make conformance`.
 
 A case is a public function that returns (model, calls), where the first call is the example. Nothing may fall back
-to PyTorch, unless the case's file sets MAY_FALL_BACK.
+to PyTorch, unless the case's file sets MAY_FALL_BACK. A function among the calls changes the model. A case that takes
+an argument is given `compile`, and checks itself.
 """
 
 import inspect
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import samewise
 from conformance.report import read_document
 from conformance.verdicts import Journal, Status
 from sameness import assert_same_as_eager
@@ -35,9 +37,18 @@ def assert_case_is_the_same(case, target=None):
         with torch.no_grad():
             return case()
 
-    (reference, _), (model, calls) = build(), build()
+    def compile(model, *example, fallback=False):
+        return samewise.compile(model, example, fallback=fallback, target=target)
+
+    if inspect.signature(case).parameters:
+        with torch.no_grad():
+            case(compile)
+        return
+    (reference, reference_calls), (model, calls) = build(), build()
     may_fall_back = case.__globals__.get("MAY_FALL_BACK", False)
-    assert_same_as_eager(model, *calls, reference=reference, fallback=may_fall_back, target=target)
+    assert_same_as_eager(
+        model, *calls, reference=reference, reference_calls=reference_calls, fallback=may_fall_back, target=target
+    )
 
 
 def assert_slice_conforms(folder, trials, *options):

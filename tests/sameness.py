@@ -41,7 +41,15 @@ def within_share_of_largest(share):
 
 
 def assert_same_as_eager(
-    model, *calls, variants=None, fallback=False, target=None, threads=None, mismatch=beyond_rounding, reference=None
+    model,
+    *calls,
+    variants=None,
+    fallback=False,
+    target=None,
+    threads=None,
+    mismatch=beyond_rounding,
+    reference=None,
+    reference_calls=None,
 ):
     """Compiles `model` on the first call, makes every call, and returns the compiled model.
 
@@ -51,9 +59,12 @@ def assert_same_as_eager(
 
     `variants` is the number of variants expected at the end. `reference` is the twin of `model` that runs eagerly;
     the default is a deep copy, which will not do for a function that keeps state in its closure.
+
+    A function among the calls changes the model that it is given. The twin is changed by the same function, or by the
+    one at that position in `reference_calls`.
     """
     __tracebackhide__ = True
-    calls = [call if isinstance(call, Call) else Call(*_as_tuple(call)) for call in calls]
+    calls = [call if isinstance(call, Call) or callable(call) else _as_call(call) for call in calls]
     reference = copy.deepcopy(model) if reference is None else reference
 
     example = duplicate((calls[0].args, calls[0].kwargs))
@@ -64,7 +75,11 @@ def assert_same_as_eager(
     _require(tree_difference(example, (calls[0].args, calls[0].kwargs), "input", unequal), "compiling changed")
     _require(tree_difference(_state(model), state, "state", unequal), "compiling changed")
 
-    for number, call in enumerate(calls):
+    for number, (call, twin_change) in enumerate(zip(calls, reference_calls or calls, strict=True)):
+        if callable(call):
+            with torch.no_grad():
+                call(model), twin_change(reference)
+            continue
         before = duplicate((call.args, call.kwargs) if call.kwargs else call.args)
         buffers = duplicate(_buffers(reference))
         expected = observe(reference, *duplicate((call.args, call.kwargs)))
@@ -75,7 +90,7 @@ def assert_same_as_eager(
             for name, buffer in _buffers(reference).items():
                 if name in buffers:
                     buffer.data = buffers[name]
-        _require(tree_difference(_written(model, buffers), _written(reference, buffers), "buffer"), f"call {number}:")
+        _require(tree_difference(_buffers(model), _buffers(reference), "buffer"), f"call {number}:")
 
     if variants is not None:
         assert compiled.variants == variants, f"{compiled.variants} variants, not {variants}"
@@ -84,24 +99,20 @@ def assert_same_as_eager(
     return compiled
 
 
-def _as_tuple(call):
+def _as_call(call):
+    if isinstance(call, dict):
+        return Call(**call)
     # Unpacking a bare tensor would silently make each of its rows an argument.
     assert isinstance(call, tuple | list), f"a call is a tuple of arguments, not a {type(call).__name__}"
-    return tuple(call)
+    return Call(*call)
 
 
 def _buffers(model):
     return dict(model.named_buffers()) if isinstance(model, torch.nn.Module) else {}
 
 
-def _written(model, before):
-    """The buffers that are saved with the model. The others are caches, which a compiled model need not refresh."""
-    saved = _state(model)
-    return {name: saved[name] for name in before if name in saved}
-
-
 def _state(model):
-    return dict(model.state_dict()) if isinstance(model, torch.nn.Module) else {}
+    return {**_buffers(model), **model.state_dict()} if isinstance(model, torch.nn.Module) else {}
 
 
 def _require(difference, context, cause=None):

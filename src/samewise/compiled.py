@@ -76,22 +76,17 @@ class CompiledModel:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._describe(args, kwargs)
         for variant in self._variants.get(call.signature, ()):
-            if (
-                results := variant.program.run_again(
-                    call.leaves, call.arrays if variant.gpu is None else variant.arrays_for(call.arrays)
-                )
-            ) is not None:
+            if (results := variant.run_again(call.leaves, call.arrays)) is not None:
                 return unflatten(variant.recording.result, results)
         return self._invoke(call)
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Prints each kernel of a call with its layers, its time, its GFLOP/s and its share of the FMA peak.
 
-        The call is made several times, unless the model writes to an argument or a buffer.
+        The call is made several times, unless the model writes to an argument, a buffer or an attribute.
         """
         call = self._describe(args, kwargs)
-        known = self._variants.get(call.signature, ())
-        once = not known or any(variant.program.graph.writes for variant in known)
+        once = not self._is_repeatable(call)
         is_on_gpu = any(variant.device is not self._engine.cpu for variant in self._all_variants())
         found = profile(
             lambda stopwatch: self._invoke(call, stopwatch),
@@ -132,9 +127,15 @@ class CompiledModel:
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         return describe(args, kwargs)
 
+    def _is_repeatable(self, call: Invocation) -> bool:
+        known = self._variants.get(call.signature, ())
+        return bool(known) and not any(variant.program.graph.writes for variant in known)
+
     def _invoke(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
+        return self._try(self._variants.get(call.signature, ()), call, stopwatch)
+
+    def _try(self, tried: Sequence[Variant], call: Invocation, stopwatch: Stopwatch | None) -> Any:
         misses: list[tuple[Variant, Miss]] = []
-        tried = self._variants.get(call.signature, ())
         progress = Progress() if len(tried) > 1 else None
         for variant in tried:
             is_answered, result = self._attempt(variant, call, stopwatch, misses, progress)

@@ -1,22 +1,20 @@
-"""A compiled model that has the original at hand, and so can trace a call that it has no code for."""
+"""A compiled model that has the original at hand. It follows its changes, and traces a call that it has no code for."""
 
 from __future__ import annotations
 
 import contextlib
-import time
+import copy
+import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from samewise.capture import (
-    Capture,
     autocast_dtypes,
     callers_stack_level,
-    capture,
-    find_difference,
     first_positions,
     generator_states,
     is_autocast_on,
@@ -26,56 +24,92 @@ from samewise.capture import (
     rehearse,
     set_generator_states,
 )
+from samewise.capture.carrying import Carrier, Effects, Uncarried
+from samewise.capture.holders import Place
+from samewise.capture.runs import LOCK, survey_of
 from samewise.compiled import CompiledModel, Fallback
 from samewise.errors import CompileError, DeviceFailure, FallbackWarning, Unsupported, located
-from samewise.ir import graph
+from samewise.following.calls import as_arrays, bound, edited_containers, finished
+from samewise.following.situations import Follower, Situation
+from samewise.following.target import Target
 from samewise.ir.graph import Failure
 from samewise.merging import without_idle_guard
-from samewise.other_size import at_another_size, has_valid_data
 from samewise.paths import has_late_guard, pinned_count
+from samewise.recording import ModelRaised, Traced, check_against_plain_run, trace_call
 from samewise.runtime.arrays import NUMPY
 from samewise.runtime.device import Stopwatch
 from samewise.runtime.engine import Engine
 from samewise.runtime.fallback import RaisedInPyTorch
 from samewise.runtime.program import Miss
-from samewise.runtime.signatures import (
-    Invocation,
-    Signature,
-    as_tensors,
-    describe,
-    is_array,
-    overlapping,
-    with_constants,
-)
-from samewise.runtime.trees import Structure, flatten, unflatten
-from samewise.runtime.variant import Recording, Variant, error_for
-from samewise.weights import WeightWatch
+from samewise.runtime.progress import Progress
+from samewise.runtime.signatures import Invocation, Signature, as_tensors, describe, is_array
+from samewise.runtime.trees import unflatten
+from samewise.runtime.variant import Variant, error_for
+from samewise.saving.examples import Examples
 
 if TYPE_CHECKING:
     from samewise.parts import Parts
 
 MOST_VARIANTS = 8
-# A model that takes longer than this to trace is checked against a plain run at one size, and not at two.
-_SLOW_SECONDS = 0.4
+NEEDS_GRADIENTS = Fallback("the whole model", "an argument requires gradients, and they are enabled")
+# A call that no trace could hold is tried again when the model has changed, but only this often in all.
+_MOST_REFUSALS = 3
 _REPEATS = "a tensor is repeated"
+# Code that has one of these names may differentiate, so it must find gradients as its caller left them.
+_DIFFERENTIATING = ("autograd", "backward", "requires_grad_", "requires_grad", "grad")
 
 
 class LiveModel(CompiledModel):
+    """A call is the caller's `own` until it is bound to a situation, which adds the carried places to it."""
+
     def __init__(self, model: Callable[..., Any], engine: Engine, may_fall_back: bool) -> None:
         super().__init__(engine)
-        self._model, self._may_fall_back = model, may_fall_back
+        self._target, self._may_fall_back = Target(model), may_fall_back
+        self._follower, self._examples = Follower(model, engine), Examples()
         self._default_dtype = torch.get_default_dtype()
         self._is_deterministic = torch.are_deterministic_algorithms_enabled()
-        self._eager: set[Signature] = set()
+        # The own signatures that are traced no more, whatever the model's state.
+        self._settled: set[Signature] = set()
+        self._refusals: Counter[Signature] = Counter()
+        self._widenings = 0
+        self._may_differentiate = False
         # The checks that PyTorch has been seen to raise for, which need no trace the next time.
         self._confirmed: set[tuple[Variant, int, str]] = set()
-        owner = getattr(model, "__self__", model)
-        self._module = owner if isinstance(owner, torch.nn.Module) else None
-        self._weights = WeightWatch(self._module)
-        # Those of `_eager` for which only the model's own `forward` runs in PyTorch, and its layers are `_parts`.
+        # Those of `_settled` for which only the model's own `forward` runs in PyTorch, and its layers are `_parts`.
         self._split: set[Signature] = set()
         self._parts: Parts | None = None
-        self._repeats: dict[tuple[Signature, tuple[int, ...]], bool | None] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._target.running and threading.get_ident() in self._target.running:
+            return self._target.forward(*args, **kwargs)
+        return self._invoke(self._describe(args, kwargs))
+
+    def __copy__(self) -> LiveModel:
+        """Another compiled model of the same original."""
+        return self._twin(self._target)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> LiveModel:
+        """A compiled model of a deep copy of the original, which may in its turn refer to this one."""
+        twin = memo[id(self)] = self._twin(self._target)
+        twin._target = copy.deepcopy(twin._target, memo)
+        twin._follower = Follower(twin._target.model, twin._engine)
+        return twin
+
+    def _twin(self, target: Target) -> LiveModel:
+        twin = LiveModel(target.model, self._engine.twin(), self._may_fall_back)
+        twin._target, twin._examples = target.twin(), copy.copy(self._examples)
+        return twin
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Compiles for a call without making it."""
+        own = self._describe(args, kwargs)
+        while True:
+            with contextlib.suppress(_Moved):
+                self._trace(self._bound(own, self._situation()), [])
+                break
+        if self._parts is not None and own.signature in self._split:
+            with self._parts.under(self._target.module, None):
+                self._rehearse(self._bound(own, self._situation()))
 
     def _all_variants(self) -> list[Variant]:
         parts = list(self._parts.compiled.values()) if self._parts else []
@@ -83,45 +117,99 @@ class LiveModel(CompiledModel):
 
     def _describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         call = describe(args, kwargs)
-        if len(call.leaves) > 1 and len(set(map(id, call.leaves))) < len(call.leaves) and self._notices_repeats(call):
-            return _set_apart(call, _REPEATS)
+        if len(kwargs) > 1:
+            call = self._target.with_order(call, kwargs)
         if self._engine.has_gpus and torch.are_deterministic_algorithms_enabled() != self._is_deterministic:
-            call = _set_apart(call, "the other setting of deterministic algorithms")
+            call = call.set_apart("the other setting of deterministic algorithms")
         if torch.get_default_dtype() is self._default_dtype and not is_autocast_on():
             return call
-        return _set_apart(call, f"default {torch.get_default_dtype()}, autocast {autocast_dtypes()}")
+        return call.set_apart(f"default {torch.get_default_dtype()}, autocast {autocast_dtypes()}")
+
+    def _is_repeatable(self, call: Invocation) -> bool:
+        known = self._variants.get(call.signature, ())
+        return super()._is_repeatable(call) and all(each.recording.result.cls is not Effects for each in known)
+
+    def _situation(self) -> Situation:
+        situation = self._follower.situation()
+        self._variants = situation.variants
+        return situation
+
+    def _invoke(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
+        if torch.is_grad_enabled():
+            for leaf in call.leaves:
+                if getattr(leaf, "requires_grad", False):
+                    self._report([NEEDS_GRADIENTS])
+                    return self._run_eagerly(call, stopwatch, with_gradients=True)
+        latest = self._follower.latest
+        if self._settled and call.signature in self._settled and not (latest and latest.family(call.signature)):
+            return self._run_eagerly(call, stopwatch)
+        while True:
+            situation = self._situation()
+            try:
+                if situation.carried:
+                    with self._engine.state_lock:
+                        if situation is self._follower.latest:
+                            return self._answer(self._bound(call, situation), stopwatch)
+                    continue
+                if stopwatch is None and (len(call.leaves) == 1 or not _has_repeats(call)):
+                    for variant in situation.variants.get(call.signature, ()):
+                        result = variant.recording.result
+                        if (
+                            result.cls is not Effects
+                            and (made := variant.run_again(call.leaves, call.arrays)) is not None
+                        ):
+                            return unflatten(result, made)
+                return self._answer(self._bound(call, situation), stopwatch)
+            except _Moved:
+                continue
+
+    def _bound(self, own: Invocation, situation: Situation) -> Invocation:
+        call = bound(own, situation)
+        return call.set_apart(_REPEATS) if _has_repeats(call) and self._notices_repeats(call) else call
 
     def _notices_repeats(self, call: Invocation) -> bool:
         """`a is b` cannot be intercepted, so the first call that repeats a tensor is tried both ways in PyTorch."""
-        key = call.signature, first_positions(call.leaves)
-        if self._repeats.get(key) is None:
-            if call.given is None or len(set(key[1])) == len(key[1]):
-                self._repeats[key] = False
-            else:
-                with self._engine.lock:
-                    written = self._weights.released
-                    self._repeats[key] = notices_repeats(self._model, call.signature[0], call.leaves, written)
-        return bool(self._repeats[key])
+        key, repeats = (call.signature, first_positions(call.leaves)), call.binding.situation.repeats
+        if repeats.get(key) is None:
+            if call.given is None or len(set(key[1])) == len(key[1]) or self._is_eager(call):
+                return False
+            with self._engine.lock, self._target.entered():
+                try:
+                    written = self._follower.weights.released
+                    repeats[key] = notices_repeats(self._carrier(call), call.signature[0], call.leaves, written)
+                except Uncarried as request:
+                    self._carry(call, request.places)
+        return bool(repeats.get(key))
 
-    def _invoke(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
-        # Only an operator in PyTorch can draw random numbers.
-        call = call._replace(random_state=generator_states()) if self._fallbacks and self._variants else call
+    def _answer(self, call: Invocation, stopwatch: Stopwatch | None) -> Any:
+        tried = call.binding.situation.variants.get(call.signature, ())
+        if self._fallbacks and any(variant.may_draw for variant in tried):
+            call = call._replace(random_state=generator_states())
         try:
-            return super()._invoke(call, stopwatch)
-        except RaisedInPyTorch:
-            # The model may catch it, or may have raised another error sooner.
-            return self._missed(call, self._variants.get(call.signature, ()), [], stopwatch)
+            try:
+                return self._try(tried, call, stopwatch)
+            except RaisedInPyTorch:
+                # The model may catch it, or may have raised another error sooner.
+                return self._missed(call, tried, [], stopwatch)
         except Unsupported as refusal:
             self._give_up(call, refusal)
-            return self._run_eagerly(call, stopwatch)
+        return self._run_eagerly(call.binding.own, stopwatch)
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Compiles for a call without making it."""
-        call = self._describe(args, kwargs)
-        self._trace(call, [], may_split=True)
-        if self._parts is not None and call.signature in self._split:
-            with self._parts.under(self._module, None):
-                rehearse(self._model, call.signature[0], as_tensors(call.leaves), self._weights.released)
+    def _run(
+        self,
+        variant: Variant,
+        inputs: Sequence[Any],
+        call: Invocation,
+        stopwatch: Stopwatch | None,
+        progress: Progress | None = None,
+    ) -> Any:
+        result = variant.recording.result
+        containers = edited_containers(call.binding, result) if result.cls is Effects else None
+        return finished(call, super()._run(variant, inputs, call, stopwatch, progress), containers)
+
+    def _is_eager(self, call: Invocation) -> bool:
+        situation, own, _ = call.binding
+        return own.signature in self._settled or own.signature in situation.eager
 
     def _missed(
         self,
@@ -130,19 +218,22 @@ class LiveModel(CompiledModel):
         misses: list[tuple[Variant, Miss]],
         stopwatch: Stopwatch | None,
     ) -> Any:
-        if call.random_state is not None and tried:
+        situation, own, _ = call.binding
+        if call.random_state is not None:
             set_generator_states(call.random_state)  # Drawing again would favour the paths that are traced.
         checks = [(variant, miss) for variant, miss in misses if miss.reason.failure is Failure.CHECK]
         for failed, miss in checks:
             if (failed, miss.reason.step, miss.reason.message) in self._confirmed:
                 raise error_for(miss)
         with self._engine.lock:
-            is_outdated = call.signature not in self._eager and self._variants.get(call.signature, ()) != tuple(tried)
-            variant = None if is_outdated or call.signature in self._eager else self._trace(call, checks, True)
-        if is_outdated:
-            return self._invoke(call, stopwatch)  # Another thread has traced meanwhile.
+            if self._is_eager(call):
+                variant = None
+            elif situation is not self._follower.latest or situation.variants.get(call.signature, ()) != tuple(tried):
+                raise _Moved
+            else:
+                variant = self._trace(call, checks)
         if variant is None:
-            return self._run_eagerly(call, stopwatch)
+            return self._run_eagerly(own, stopwatch)
         inputs = variant.inputs_of(call.leaves)
         try:
             if inputs is None:
@@ -150,136 +241,132 @@ class LiveModel(CompiledModel):
             return self._run(variant, inputs, call, stopwatch)
         except (Miss, RaisedInPyTorch) as miss:
             # Rounding can tip a comparison or a count the other way than in the traced run.
-            self._variants[call.signature] = tuple(
-                each for each in self._variants[call.signature] if each is not variant
-            )
+            situation.keep_only(lambda each: each is not variant)
             origin = miss.reason.origin if isinstance(miss, Miss) else None
             self._report([Fallback("one call", "its own trace does not hold for it in compiled code", origin)])
-            return self._run_eagerly(call, stopwatch)
+            return self._run_eagerly(own, stopwatch)
 
-    def _trace(self, call: Invocation, checks: list[tuple[Variant, Miss]], may_split: bool = False) -> Variant | None:
-        """A new variant, or None if the call must run in PyTorch. Raises what the model raises."""
-        self._require_unchanged()
-        leaves, may_split = as_tensors(call.leaves), may_split and self._may_fall_back
-        numbers = {k: leaf for k, leaf in enumerate(leaves) if not is_array(leaf)}
-        steady = self._steady_numbers(call.signature, numbers)
+    def _trace(self, call: Invocation, checks: list[tuple[Variant, Miss]]) -> Variant | None:
+        """A new variant, or None if the call must run in PyTorch. Raises what the model raises, or `_Moved`."""
+        situation, own, _ = call.binding
         try:
-            try:
-                variant = self._record(call.signature, leaves, steady, may_split)
-            except Unsupported as refusal:
-                if steady == numbers or isinstance(refusal, _TooManyPaths):
-                    raise
-                variant = None
-            if variant is None or (len(steady) < len(numbers) and _fallbacks_of(variant)):
-                variant = self._record(call.signature, leaves, numbers, may_split)
+            variant = self._record_freeing_numbers(call)
+            self._report(_fallbacks_of(variant))
+            others = situation.variants.get(call.signature, ())
+            replaced, variant = self._merged(others, variant)
+            variant.program.build()
+        except Uncarried as request:
+            self._carry(call, request.places)
         except _TooManyPaths as refusal:
             self._split_up(call, refusal)
-            return None
         except Unsupported as refusal:
-            tensors = [leaf for leaf in leaves if is_array(leaf)]
+            tensors = [leaf for leaf in as_tensors(call.leaves) if is_array(leaf)]
             if len(set(map(id, tensors))) < len(tensors) and all(
                 (x.is_cpu or x.is_cuda) and x.layout is torch.strided for x in tensors
             ):
                 # A trace makes two objects of a repeated tensor, and so misses what eager has against that.
-                rehearse(self._model, call.signature[0], leaves, self._weights.released)
+                with contextlib.suppress(Unsupported):
+                    self._rehearse(call)
             self._give_up(call, refusal)
-            return None
-        except _ModelRaised as raised:
+        except ModelRaised as raised:
             raise self._explained(raised.error, checks) from None
-        self._report(_fallbacks_of(variant))
-        others = self._variants.get(call.signature, ())
-        replaced, variant = self._merged(others, variant)
+        else:
+            situation.variants[call.signature] = (*(each for each in others if each is not replaced), variant)
+            situation.families[call.signature] = own.signature
+            self._examples.add(own, variant, situation)
+            return variant
+        return None
+
+    def _carry(self, call: Invocation, places: Sequence[Place]) -> None:
+        """Raises `_Moved`, unless the call must run in PyTorch."""
+        model, structure = self._carrier(call), call.signature[0]
+        self._widenings += 1
         try:
-            variant.program.build()
+            if self._widenings > 2 * MOST_VARIANTS and self._may_fall_back:
+                self._settled.add(call.binding.own.signature)
+                raise Unsupported(f"the model keeps finding new places for its state, such as {places[0].name}")
+            with LOCK:
+                self._follower.carry(
+                    call.binding.situation, places, lambda each: survey_of(model.carrying(each), structure)
+                )
         except Unsupported as refusal:
             self._give_up(call, refusal)
-            return None
-        self._variants[call.signature] = (*(each for each in others if each is not replaced), variant)
-        return variant
+            return
+        raise _Moved
+
+    def _carrier(self, call: Invocation) -> Carrier:
+        situation, own, _ = call.binding
+        model, order = self._target.callable_for(self), self._target.order_of(own.signature)
+        return Carrier(model, situation.carried, situation.survey, order, stores=True)
+
+    def _rehearse(self, call: Invocation) -> None:
+        with self._target.entered():
+            rehearse(self._carrier(call), call.signature[0], as_tensors(call.leaves), self._follower.weights.released)
 
     def _merged(self, others: Sequence[Variant], new: Variant) -> tuple[Variant | None, Variant]:
         """One of `others` and a variant that serves its calls and those of `new`; or else None and `new`."""
         for old in others:
             if (recording := without_idle_guard(old.recording, new.recording)) is not None:
-                both = Variant(recording, self._engine, self._require_unchanged)
+                both = Variant(recording, self._engine, self._follower.before_folding)
                 # Lowering has guards of its own, which follow the example.
                 if both.program.holds_for(new.program.graph.example):
                     return old, both
         return None, new
 
-    def _steady_numbers(self, signature: Signature, numbers: dict[int, Any]) -> dict[int, Any]:
-        """A number is a constant until a call brings another value for it."""
-        earlier = [variant.recording.fixed for variant in self._variants.get(signature, ())]
-        return {k: v for k, v in numbers.items() if all(repr(each.get(k)) == repr(v) for each in earlier)}
-
-    def _record(
-        self, signature: Signature, leaves: Sequence[Any], fixed: dict[int, Any], may_split: bool = False
-    ) -> Variant:
-        if _REPEATS in signature[1]:
-            raise Unsupported("the model notices that two of its arguments are one object")
-        inputs, structure = with_constants(signature[0], leaves, list(fixed))
-        start = time.perf_counter()
+    def _record_freeing_numbers(self, call: Invocation) -> Variant:
+        """Numbers that are not steady are inputs, unless that costs a fallback."""
+        numbers = {k: leaf for k, leaf in enumerate(call.leaves) if not is_array(leaf)}
+        steady = self._steady_numbers(call, numbers)
         try:
-            captured = capture(self._model, structure, inputs)
-        except Unsupported:
-            raise
-        except Exception as error:
-            raise _ModelRaised(error) from None
-        is_slow = time.perf_counter() - start > _SLOW_SECONDS
-        released = set(map(id, self._weights.released))
-        state = tuple(k for k, tensor in enumerate(captured.weights) if id(tensor) in released)
-        parts = captured.trace, captured.weights, captured.result
-        recording = Recording(signature, fixed, overlapping(inputs), *parts, state)
-        self._accept(captured)
-        if may_split:
-            self._require_few_paths(recording, captured)
-        variant = Variant(recording, self._engine, self._require_unchanged)
-        self._check_against_plain_run(structure, inputs, captured, variant, is_slow)
-        pairs = enumerate(zip(captured.trace.weights, captured.weights, strict=True))
-        self._weights.add(
-            [(weight.name, tensor) for k, (weight, tensor) in pairs if not weight.literal and k not in captured.written]
-        )
-        for k in captured.written:
-            self._require_only_state(captured.weights[k])
+            variant = self._record(call, steady)
+            if len(steady) == len(numbers) or not _fallbacks_of(variant):
+                return variant
+        except Unsupported as refusal:
+            if len(steady) == len(numbers) or isinstance(refusal, _TooManyPaths):
+                raise
+        return self._record(call, numbers)
+
+    def _steady_numbers(self, call: Invocation, numbers: dict[int, Any]) -> dict[int, Any]:
+        """An argument is a constant until a call brings another value for it. A carried number is known to change."""
+        situation, own, _ = call.binding
+        earlier = [variant.recording.fixed for variant in situation.family(own.signature)]
+        given = {k: value for k, value in numbers.items() if k < len(own.leaves)}
+        return {k: v for k, v in given.items() if all(repr(each.get(k)) == repr(v) for each in earlier)}
+
+    def _record(self, call: Invocation, fixed: dict[int, Any]) -> Variant:
+        if _REPEATS in call.signature[1]:
+            raise Unsupported("the model notices that two of its arguments are one object")
+        follower = self._follower
+        if follower.restless is not None and self._may_fall_back:
+            self._settled.add(call.binding.own.signature)
+            raise Unsupported(f"{follower.restless} keeps changing, and each change takes a new trace")
+        with self._target.entered():
+            leaves = as_tensors(call.leaves)
+            traced = trace_call(self._carrier(call), call.signature, leaves, fixed, follower.weights.released)
+            if self._may_fall_back:
+                self._require_few_paths(call, traced)
+            follower.note(call.binding.situation, traced.survey, traced.folded)
+            variant = Variant(traced.recording, self._engine, follower.before_folding)
+            check_against_plain_run(traced, variant)
+        for tensor in traced.written:
+            follower.release(tensor)
         return variant
 
-    def _accept(self, captured: Capture) -> None:
-        """May raise `Unsupported`, for a trace that would do for a whole model."""
+    def _has_too_many_variants(self, call: Invocation) -> bool:
+        situation, own, _ = call.binding
+        return len(situation.family(own.signature)) >= MOST_VARIANTS
 
-    def _has_too_many_variants(self, signature: Signature) -> bool:
-        return len(self._variants.get(signature, ())) >= MOST_VARIANTS
-
-    def _require_few_paths(self, recording: Recording, captured: Capture) -> None:
-        if self._has_too_many_variants(recording.signature):
-            guards = (step.origin for step in reversed(recording.trace.steps) if step.operator == "guard")
+    def _require_few_paths(self, call: Invocation, traced: Traced) -> None:
+        if self._has_too_many_variants(call):
+            guards = (step.origin for step in reversed(traced.recording.trace.steps) if step.operator == "guard")
             refusal = _TooManyPaths(f"it takes more than {MOST_VARIANTS} paths", next(guards, None))
-        elif (origin := pinned_count(recording)) is not None:
+        elif (origin := pinned_count(traced.recording)) is not None:
             refusal = _TooManyPaths("its Python depends on a count that comes from the data", origin)
         else:
             return
-        for k in captured.written:
-            self._require_only_state(captured.weights[k])
+        for tensor in traced.written:
+            self._follower.release(tensor)
         raise refusal
-
-    def _check_against_plain_run(
-        self, structure: Structure, inputs: Sequence[Any], captured: Capture, variant: Variant, is_slow: bool
-    ) -> None:
-        def resized(larger: bool) -> list[Any] | None:
-            other = at_another_size(variant.program.graph, inputs, larger)
-            return other if other is not None and has_valid_data(variant, other) else None
-
-        other, is_whole = resized(larger=False), variant.program.graph.is_one_segment
-        first, second = (other, None) if is_slow and is_whole and other is not None else (inputs, other)
-        # What a cache that only grows holds for the example may depend on a larger call before it.
-        later = (larger, inputs) if captured.changed and (larger := resized(larger=True)) else ()
-        if difference := find_difference(self._model, structure, first, captured, second, *later):
-            raise Unsupported(difference)
-
-    def _require_only_state(self, tensor: torch.Tensor) -> None:
-        """A weight that this trace writes is state from now on, so no earlier variant may have taken it as fixed."""
-        self._weights.release(tensor)
-        for signature, variants in self._variants.items():
-            self._variants[signature] = tuple(each for each in variants if not each.takes_as_fixed(tensor))
 
     def _explained(self, error: Exception, checks: list[tuple[Variant, Miss]]) -> Exception:
         operands = operands_of(error)
@@ -292,10 +379,15 @@ class LiveModel(CompiledModel):
         return error
 
     def _give_up(self, call: Invocation, refusal: Unsupported) -> None:
+        situation, own, _ = call.binding
         self._report([Fallback("the whole model", refusal.reason, refusal.origin)], refusal)
-        self._eager.add(call.signature)
+        self._may_differentiate |= not situation.survey.mentioned.isdisjoint(_DIFFERENTIATING)
+        self._refusals[own.signature] += own.signature not in situation.eager
+        situation.eager.add(own.signature)
+        if self._refusals[own.signature] >= _MOST_REFUSALS or isinstance(refusal, DeviceFailure):
+            self._settled.add(own.signature)
         if isinstance(refusal, DeviceFailure):
-            self._variants.pop(call.signature, None)
+            situation.variants.pop(call.signature, None)
 
     @property
     def _own_code(self) -> str:
@@ -304,13 +396,14 @@ class LiveModel(CompiledModel):
     def _split_up(self, call: Invocation, refusal: Unsupported) -> None:
         from samewise.parts import Parts
 
+        situation, own, _ = call.binding
         self._report([Fallback(self._own_code, refusal.reason, refusal.origin)], refusal)
-        self._parts = self._parts or Parts(self._model, self._engine, self._report)
-        self._split.add(call.signature)
-        self._eager.add(call.signature)
+        self._parts = self._parts or Parts(self._target.model, self._engine, self._report)
+        self._split.add(own.signature)
+        self._settled.add(own.signature)
         # A variant that learns from the data that it does not hold would do much of the work twice.
-        variants = self._variants.get(call.signature, ())
-        self._variants[call.signature] = tuple(each for each in variants if not has_late_guard(each.program.graph))
+        family = situation.family(own.signature)
+        situation.keep_only(lambda each: each not in family or not has_late_guard(each.program.graph))
 
     def _report(self, fallbacks: list[Fallback], cause: Exception | None = None) -> None:
         if fallbacks and not self._may_fall_back:
@@ -323,49 +416,38 @@ class LiveModel(CompiledModel):
             more = f"\n  and {len(self._fallbacks) - 1} more: see .fallbacks" if len(self._fallbacks) > 1 else ""
             warnings.warn(f"{fallbacks[0]}{more}", FallbackWarning, stacklevel=callers_stack_level())
 
-    def _run_eagerly(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
-        args, kwargs = (
-            call.given
-            if call.arrays is not NUMPY and call.given
-            else unflatten(call.signature[0], as_tensors(call.leaves))
-        )
-        parts = self._parts if call.signature in self._split else None
-        if parts is not None and (changed := self._weights.changes(torch.nn.Parameter)):
-            raise _outdated("this call runs partly in PyTorch", changed[0])
-        with torch.no_grad(), parts.under(self._module, stopwatch) if parts else contextlib.nullcontext():
-            result = self._model(*args, **kwargs)
-        if call.arrays is not NUMPY:
+    def _run_eagerly(self, own: Invocation, stopwatch: Stopwatch | None = None, with_gradients: bool = False) -> Any:
+        if own.given is not None:
+            args, kwargs = own.given
+        else:
+            args, kwargs = unflatten(own.signature[0], as_tensors(own.leaves))
+            kwargs = {name: kwargs[name] for name in own.arguments[1]}
+        parts = self._parts if own.signature in self._split and not with_gradients else None
+        with (
+            contextlib.nullcontext() if with_gradients or (self._may_differentiate and not parts) else torch.no_grad(),
+            parts.under(self._target.module, stopwatch) if parts else contextlib.nullcontext(),
+            self._target.entered(),
+        ):
+            result = self._target.callable_for(self)(*args, **kwargs)
+        if own.arrays is not NUMPY:
             return result
-        for original, copy in call.copies:
-            if copy.flags.writeable:
-                original[...] = copy
-        leaves, structure = flatten(result, lambda value: isinstance(value, torch.Tensor))
-        return unflatten(structure, [np.asarray(leaf.detach().cpu()) for leaf in leaves])
-
-    def _require_unchanged(self) -> None:
-        """New code is made from the model as it is now, and must not mix that with what older code holds."""
-        if self._variants and not self._eager and (changed := self._weights.changes()):
-            raise _outdated("this call needs new code", changed[0])
+        for original, duplicate in own.copies:
+            if duplicate.flags.writeable:
+                original[...] = duplicate
+        return as_arrays(result)
 
 
-def _set_apart(call: Invocation, circumstance: str) -> Invocation:
-    """The call with a signature that no call without that circumstance has."""
-    return call._replace(signature=(call.signature[0], (*call.signature[1], circumstance)))
+def _has_repeats(call: Invocation) -> bool:
+    return len(set(map(id, call.leaves))) < len(call.leaves)
 
 
-def _outdated(need: str, changed: str) -> CompileError:
-    return CompileError(f"{need}, and {changed} has changed since the model was compiled: compile again")
+class _Moved(Exception):
+    """The call must start again: it has more places to carry, or another thread has traced meanwhile."""
 
 
 class _TooManyPaths(Unsupported):
     """Tracing on would not pay."""
 
 
-class _ModelRaised(Exception):
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
 def _fallbacks_of(variant: Variant) -> list[Fallback]:
-    nodes = (node for node in variant.program.graph.nodes if isinstance(node, graph.Fallback))
-    return [Fallback(node.step.operator, node.why, node.step.origin) for node in nodes]
+    return [Fallback(node.step.operator, node.why, node.step.origin) for node in variant.program.graph.fallbacks]

@@ -38,6 +38,12 @@ def without_idle_guard(old: Recording, new: Recording) -> Recording | None:
     return dataclasses.replace(old, trace=dataclasses.replace(first, steps=steps))
 
 
+def take_one_path(first: Recording, second: Recording) -> bool:
+    return (first.signature, _outline(first)) == (second.signature, _outline(second)) and list(
+        map(_effect, first.trace.steps)
+    ) == list(map(_effect, second.trace.steps))
+
+
 def _are_opposite_guards(a: Step, b: Step) -> bool:
     return a.operator == b.operator == "guard" and a.arguments[0] == b.arguments[0] and type(a.arguments[1]) is bool
 

@@ -1,4 +1,4 @@
-"""Makes a second call from the example, so that a trace can be checked at a size that it was not made at."""
+"""Makes a second call from the example, so that a trace is checked at a size and on values that it has not seen."""
 
 from __future__ import annotations
 
@@ -50,6 +50,11 @@ def at_another_size(graph: Graph, leaves: Sequence[Any], larger: bool = False) -
         _resized(leaf, [values[size] for size in argument.shape]) if argument.value is None else leaf
         for argument, leaf in zip(graph.arguments, leaves, strict=True)
     ]
+
+
+def with_other_values(leaves: Sequence[Any]) -> list[Any]:
+    """Floats keep their signs, their zeros and their order, and stay between 0 and 1 if they were."""
+    return [x.detach() * 0.75 if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in leaves]
 
 
 def has_valid_data(variant: Variant, leaves: Sequence[Any]) -> bool:

@@ -9,20 +9,18 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any
 
 import torch
 
-from samewise.capture import Capture, private
-from samewise.capture.bytecode import names_in
+from samewise.capture import private
 from samewise.capture.survey import Survey
 from samewise.compiled import Fallback
 from samewise.errors import Unsupported
 from samewise.live import MOST_VARIANTS, LiveModel
 from samewise.runtime.device import Stopwatch
 from samewise.runtime.engine import Engine
-from samewise.runtime.signatures import Invocation, Signature
+from samewise.runtime.signatures import Invocation
 from samewise.runtime.variant import Variant
 
 Module = torch.nn.Module
@@ -85,7 +83,7 @@ class Parts:
 
 
 class Part(LiveModel):
-    """Its callers are Python that no trace sees, so it watches for anything that passes between them by attribute."""
+    """A layer. What passes between it and its callers by attribute is followed as for any model."""
 
     _parts: Parts
 
@@ -93,69 +91,41 @@ class Part(LiveModel):
         # A class's own `__call__` has run by the time that a call comes here.
         has_own_call = type(module).__call__ is not Module.__call__
         super().__init__(private.call_with_hooks(module) if has_own_call else module, parts.engine, may_fall_back=True)
-        self._parts, self._name, self._survey = parts, name or type(module).__name__, Survey(module)
-        self._caches: set[str] = set()
-        self._is_eager = False
+        self._parts, self._name = parts, name or type(module).__name__
+        self._has_stopped = False
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], stopwatch: Stopwatch | None) -> Any:
         call = self._describe(args, kwargs)
         if call.given is None:
-            call = call._replace(given=(args, kwargs))
-            self._stop_compiling("its caller gives it a NumPy array")
-        if not self._is_eager:
-            changed = [name for name, _ in self._survey.changes() if name not in self._caches]
-            if changed := changed or self._weights.changed_tensors():
-                self._stop_compiling(f"{changed[0]} changes between its calls")
-        return self._run_eagerly(call, stopwatch) if self._is_eager else self._invoke(call, stopwatch)
-
-    def _stop_compiling(self, reason: str) -> None:
-        self._is_eager = True
-        self._report([Fallback(self._own_code, reason)])
+            self._has_stopped = True
+            self._report([Fallback(self._own_code, "its caller gives it a NumPy array")])
+        return self._run_eagerly(call, stopwatch) if self._has_stopped else self._invoke(call, stopwatch)
 
     @property
     def _own_code(self) -> str:
         return f'the forward of layer "{self._name}"'
 
-    def _steady_numbers(self, signature: Signature, numbers: dict[int, Any]) -> dict[int, Any]:
+    def _steady_numbers(self, call: Invocation, numbers: dict[int, Any]) -> dict[int, Any]:
         """A number that a caller passes is most often a size."""
         return {}
 
-    def _has_too_many_variants(self, signature: Signature) -> bool:
-        return sum(map(len, self._variants.values())) + len(self._eager) >= MOST_VARIANTS
-
-    def _accept(self, captured: Capture) -> None:
-        """Compiled code sets no attributes, so the layer must be their only reader."""
-        if captured.changed:
-            own = set(self._survey.functions)
-            others = set().union(*(_names_used_by(each) for each in self._parts.survey.functions if each not in own))
-            for name in captured.changed:
-                attribute = name.rpartition(".")[2]
-                if attribute in others or not attribute.isidentifier():
-                    raise Unsupported(f"it sets {name}, which its callers may read")
-            self._caches.update(captured.changed)
+    def _has_too_many_variants(self, call: Invocation) -> bool:
+        return sum(map(len, self._variants.values())) + len(self._settled) >= MOST_VARIANTS
 
     def _give_up(self, call: Invocation, refusal: Unsupported) -> None:
         self._split_up(call, refusal)
 
     def _split_up(self, call: Invocation, refusal: Unsupported) -> None:
         super()._split_up(call, refusal)
-        self._is_eager |= self._has_too_many_variants(call.signature)
+        self._has_stopped |= self._has_too_many_variants(call)
 
     def _report(self, fallbacks: list[Fallback], cause: Exception | None = None) -> None:
         self._parts.report(fallbacks)
 
-    def _run_eagerly(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
-        assert call.given is not None
-        with self._parts.under(self._module, stopwatch):
-            return self._model(*call.given[0], **call.given[1])
-
-    def _require_unchanged(self) -> None:
-        """`call` has seen to that."""
+    def _run_eagerly(self, own: Invocation, stopwatch: Stopwatch | None = None, with_gradients: bool = False) -> Any:
+        args, kwargs = own.arguments
+        with self._parts.under(self._target.module, stopwatch):
+            return self._target.model(*args, **kwargs)
 
     def _all_variants(self) -> list[Variant]:
         return [variant for variants in self._variants.values() for variant in variants]
-
-
-def _names_used_by(function: FunctionType) -> set[str]:
-    code = function.__code__
-    return {*names_in(code), *code.co_freevars, *(each for each in code.co_consts if isinstance(each, str))}

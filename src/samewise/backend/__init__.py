@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import warnings
@@ -24,9 +25,13 @@ _LEAST_CALLS, _MOST_SHORT_LIVES = 8, 2
 
 
 def compile_graph(
-    module: torch.fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Any:
-    """`options` are `fallback`, `target` and `threads`, as for `samewise.compile`."""
+    """`options` are `fallback`, `target` and `threads`, as for `samewise.compile`. Every `mode` gives the same code."""
     options = dict(options or {})
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise TypeError(f"the samewise backend has no option {unknown[0]!r}: it has {', '.join(_OPTIONS)}")
@@ -73,7 +78,9 @@ class CompiledGraph:
         instance.calls += 1
         if floats := self._graph.floats:
             arguments = tuple(x.item() if position in floats else x for position, x in enumerate(arguments))
-        results = instance.model(*[arguments[position] for position in instance.inputs])
+        # The graph needs no gradients, though its arguments may require them.
+        with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
+            results = instance.model(*[arguments[position] for position in instance.inputs])
         if instance.calls == 1:
             # What the graph itself writes is state, and will change with every call.
             self._short_lives.update(dict.fromkeys(_changed(instance, arguments), _MOST_SHORT_LIVES))

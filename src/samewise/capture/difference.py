@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 
 import torch
 
+from samewise.capture.carrying import Uncarried
 from samewise.capture.comparison import Snapshot, describe_difference, snapshot, without_undefined
 from samewise.capture.marks import copy_leaves
 from samewise.capture.replay import replay
-from samewise.capture.runs import LOCK, Model, name_inputs, run_plain, tensors_kept
+from samewise.capture.runs import LOCK, Model, name_inputs, run_plain, survey_of, tensors_kept
 from samewise.capture.survey import Survey
 from samewise.capture.tracing import Capture, capture
 from samewise.errors import Unsupported
@@ -38,7 +39,7 @@ def find_difference(
     """
     with LOCK, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The traced run has warned of the example, and the user made no other call.
-        survey = Survey(model)
+        survey = survey_of(model, structure)
         try:
             for call in (leaves, *others):
                 if call is not None and (difference := _compare_call(model, structure, call, captured, survey)):
@@ -56,19 +57,25 @@ def notices_repeats(
 
     None if this call cannot tell, since the model raises either way. `written` are weights that it is known to write.
     """
+    draws = False
     try:
         captured = capture(model, structure, leaves)
+        draws = captured.draws
         written = [*written, *(captured.weights[index] for index in captured.written)]
     except Unsupported:
         return False  # The call runs in PyTorch as it is.
+    except Uncarried:
+        raise
     except Exception:
         pass  # It may raise for two objects alone.
     names, state = name_inputs(model, structure), {f"weight {k}": tensor for k, tensor in enumerate(written)}
 
     def observe(picked: Sequence[int]) -> Observation:
-        survey = Survey(model)
+        survey = survey_of(model, structure)
         try:
-            return _observe(lambda x: run_plain(model, structure, [x[k] for k in picked]), leaves, names, survey, state)
+            return _observe(
+                lambda x: run_plain(model, structure, [x[k] for k in picked]), leaves, names, survey, state, draws
+            )
         finally:
             survey.restore()
 
@@ -92,8 +99,9 @@ def _observe(
     names: Sequence[str],
     survey: Survey,
     written: Mapping[str, torch.Tensor],
+    draws: bool,
 ) -> Observation:
-    with tensors_kept(survey, written.values()):
+    with tensors_kept(survey, written.values(), draws):
         inputs = copy_leaves(leaves)
         try:
             result = run(inputs)
@@ -109,7 +117,7 @@ def _compare_call(
     written = {captured.trace.weights[index].name: captured.weights[index] for index in captured.written}
 
     def observe(run: Callable[[list[Any]], Any]) -> Observation:
-        return _observe(run, leaves, [each.name for each in captured.trace.inputs], survey, written)
+        return _observe(run, leaves, [each.name for each in captured.trace.inputs], survey, written, captured.draws)
 
     def observe_trace(filler: int) -> Observation:
         trace = with_empty_filled(captured.trace, filler)

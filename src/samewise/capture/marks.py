@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,8 +63,13 @@ def _bytes(storage: Any) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def foreign_random_state() -> tuple[Any, ...]:
-    """The state of the generators of Python and NumPy, whose numbers a trace would freeze."""
+def foreign_random_state() -> tuple[Any, ...] | None:
+    """The state of the generators of Python and NumPy, whose numbers a trace would freeze.
+
+    None if there is another thread, which may draw from them too.
+    """
+    if threading.active_count() > 1:
+        return None
     state: Any = np.random.get_state()
     return random.getstate(), *(part.tobytes() if isinstance(part, np.ndarray) else repr(part) for part in state)
 
@@ -83,11 +89,17 @@ def _generators() -> tuple[torch.Generator, ...]:
 
 
 @contextlib.contextmanager
-def random_state_kept() -> Iterator[None]:
+def random_state_kept(has_drawn: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """Winds the generators back. Among other threads, whose numbers would then repeat, it winds back only PyTorch's,
+    and only if this thread `has_drawn` from them.
+    """
+    is_alone = threading.active_count() == 1
     states = generator_states(), random.getstate(), np.random.get_state()
     try:
         yield
     finally:
-        set_generator_states(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])
+        if is_alone or has_drawn():
+            set_generator_states(states[0])
+        if is_alone:
+            random.setstate(states[1])
+            np.random.set_state(states[2])

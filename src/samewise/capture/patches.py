@@ -5,26 +5,51 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import queue
+import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 
-from samewise.capture import fast_paths, private, substitutes
+from samewise.capture import fast_paths, memoised, private, substitutes
 from samewise.capture.marks import generator_states
-from samewise.capture.origins import Locator, call_layer
+from samewise.capture.origins import call_layer
+from samewise.capture.recorder import Recorder
 from samewise.capture.stand_ins import code_with_stand_ins
 from samewise.capture.survey import Survey
 from samewise.errors import Unsupported
 
+FOREIGN_DRAW = "the model draws random numbers from Python or NumPy"
+
+_HANDOVERS = (
+    (threading.Thread, "start"),
+    (ThreadPoolExecutor, "submit"),
+    (ProcessPoolExecutor, "submit"),
+    (queue.Queue, "put"),
+)
+# Told that they are being compiled, these skip a shortcut that depends on data, a warning or a hint to Dynamo. Their
+# results and errors are the same either way. None stands for every function of a module.
+_TOLD_OF_COMPILING: dict[str, tuple[str, ...] | None] = {
+    "transformers.masking_utils": None,
+    "transformers.modeling_attn_mask_utils": None,
+    "transformers.modeling_utils": ("warn_if_padding_and_no_attention_mask",),
+    "transformers.integrations.sdpa_attention": ("sdpa_attention_forward",),
+    "transformers.cache_utils": ("lazy_initialization",),
+}
+# These pass the question on.
+_ASKING = ("is_torchdynamo_compiling", "is_tracing")
 _OVERRIDE_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
 @contextlib.contextmanager
-def patched(survey: Survey, locator: Locator) -> Iterator[None]:
-    thread = threading.get_ident()
+def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
+    thread, locator = threading.get_ident(), recorder.locator
     is_active = True
     rewritten = 0
     seeding = _Seeding()
@@ -63,12 +88,39 @@ def patched(survey: Survey, locator: Locator) -> Iterator[None]:
         finally:
             locator.layer = outer
 
+    def call_memoised(original: Any, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_active
+        if memoised.is_traced((args, kwargs), recorder):
+            with private.unobserved():
+                survey.extend(cached, cached.__name__, is_watched=False)
+            install_stand_ins()
+            return memoised.look_through(cached, args, kwargs, recorder)
+        # What the cache keeps must be what eager would leave there.
+        is_active = False
+        try:
+            with torch.inference_mode(False), torch.no_grad(), private.unobserved():
+                result = original(cached, *args, **kwargs)
+                survey.extend(result, f"{cached.__name__}()", memoised.is_users(cached))
+        finally:
+            is_active = True
+        install_stand_ins()
+        return result
+
+    def refusing(reason: str) -> Callable[..., Any]:
+        return lambda *_, **__: recorder.refuse(reason)
+
     with contextlib.ExitStack() as undo:
         install_stand_ins()
+        undo.callback(survey.recall_escapes)
+        undo.enter_context(memoised.calls_diverted(lambda call: on_this_thread(call, call_memoised)))
+        for owner, name in _HANDOVERS:
+            swap(owner, name, refusing("the model hands work to another thread"))
+        for generators in (random, np.random):
+            for name in _drawing_functions(generators):
+                swap(generators, name, refusing(FOREIGN_DRAW))
         swap(torch.nn.Module, "__call__", call_module)
         swap(torch.ScriptFunction, "__call__", _call_script)
-        # Libraries then skip their shortcuts that depend on data.
-        swap(torch.compiler, "is_compiling", lambda _: True)
+        swap(torch.compiler, "is_compiling", _is_compiling)
         swap(*private.CHECK, _check)
         swap(torch.nn.TransformerEncoder, "forward", fast_paths.encode)
         swap(*private.FAST_ATTENTION, lambda _, *args, **kwargs: fast_paths.attend(*args, **kwargs))
@@ -112,6 +164,22 @@ class _Seeding:
 def _generator_state() -> bytes:
     with private.unobserved():
         return b"".join(state.numpy().tobytes() for state in generator_states())
+
+
+def _drawing_functions(module: Any) -> list[str]:
+    """Those that are methods of the module's hidden generator, and change it."""
+    kinds = random.Random, np.random.RandomState
+    methods = (name for name, value in vars(module).items() if isinstance(getattr(value, "__self__", None), kinds))
+    return [name for name in methods if not name.startswith("get") or name == "getrandbits"]
+
+
+def _is_compiling(original: Any) -> bool:
+    # Between this frame and the function that asks lies the choice by thread.
+    frame: FrameType = sys._getframe(2)
+    while frame.f_code.co_name in _ASKING and frame.f_back is not None:
+        frame = frame.f_back
+    functions = _TOLD_OF_COMPILING.get(frame.f_globals.get("__name__", ""), ())
+    return functions is None or frame.f_code.co_name in functions or bool(original())
 
 
 def _call_script(original: Any, script: object, /, *args: Any, **kwargs: Any) -> Any:

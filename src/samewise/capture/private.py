@@ -44,6 +44,8 @@ _find("torch", "_native_multi_head_attention")
 _find("torch", "_transformer_encoder_layer_fwd")
 _find("torch", "nn.Module._compiled_call_impl")
 _find("torch", "nn.Module._call_impl")
+_global_pre_hooks = _find("torch.nn.modules.module", "_global_forward_pre_hooks")
+_global_hooks = _find("torch.nn.modules.module", "_global_forward_hooks")
 is_autocast_on = _find("torch", "_C._is_any_autocast_enabled")
 assert_true = _find("torch", "_assert_async")
 without_function_modes = _find("torch", "_C.DisableTorchFunction")
@@ -148,9 +150,14 @@ def version_of(tensor: torch.Tensor) -> tuple[int | None, int]:
         return None, tensor.data_ptr()
 
 
+def dict_of_class(cls: type) -> dict[str, Any]:
+    """The dict that `vars` gives a read-only view of."""
+    return gc.get_referents(vars(cls))[0]  # type: ignore[no-any-return]
+
+
 def set_size_method(name: str, method: object) -> None:
     """Replaces a method of `torch.Size`, which is written in C and allows neither assignment nor subclasses."""
-    gc.get_referents(vars(torch.Size))[0][name] = method
+    dict_of_class(torch.Size)[name] = method
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.Size))
 
 
@@ -163,6 +170,29 @@ def own_tensors_and_children(module: torch.nn.Module) -> tuple[dict[str, Any], .
     """The dicts in which a module keeps its parameters, buffers and children."""
     attributes = vars(module)
     return tuple(attributes[name] for name in ("_parameters", "_buffers", "_modules") if name in attributes)
+
+
+def hooks_outside_forward(module: torch.nn.Module) -> list[object]:
+    """The dicts of a module's hooks on gradients and on its `state_dict`."""
+    names = ("_backward_hooks", "_backward_pre_hooks", "_state_dict_hooks", "_state_dict_pre_hooks")
+    names += ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")  # type: ignore[assignment]
+    return [vars(module)[name] for name in names if name in vars(module)]
+
+
+def bookkeeping_of(module: torch.nn.Module) -> list[object]:
+    """What a module keeps about its hooks and buffers. It changes only when they do."""
+    names = ("_forward_hooks_with_kwargs", "_forward_hooks_always_called", "_forward_pre_hooks_with_kwargs")
+    return [vars(module).get(name) for name in (*names, "_non_persistent_buffers_set")]
+
+
+def global_hooks() -> list[object]:
+    """The dicts of the hooks that run around every module's `forward`."""
+    return [_global_pre_hooks, _global_hooks]
+
+
+def implementation_of(value: torch.Tensor | torch.UntypedStorage) -> int:
+    """The address of the C++ object."""
+    return int(value._cdata)
 
 
 def call_with_hooks(module: torch.nn.Module) -> Any:

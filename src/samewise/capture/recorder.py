@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from samewise.capture import private
-from samewise.capture.marks import Backup
+from samewise.capture.marks import Backup, generator_states
 from samewise.capture.origins import Locator
 from samewise.capture.replay import QUERIES, build_tensor, run_operator
 from samewise.capture.schemas import flat, signature_of
@@ -52,8 +52,9 @@ def objection_to(tensor: torch.Tensor) -> str | None:
 class Recorder:
     """The trace so far. It holds computed tensors weakly, so tracing needs no more memory than a plain run."""
 
-    def __init__(self, name_of: Callable[[object], str | None]) -> None:
+    def __init__(self, name_of: Callable[[object], str | None], reachable: Sequence[torch.Tensor]) -> None:
         self.is_open = True
+        self.has_drawn = False
         self.inputs: list[Input] = []
         self.weights: list[Weight] = []
         self.weight_tensors: list[torch.Tensor] = []
@@ -66,13 +67,14 @@ class Recorder:
         self.refusal: Unsupported | None = None
         # While set, this is asked for the value of a number in place of a guard.
         self.intercept_pin: Callable[[Node], Any] | None = None
-        self._name_of = name_of
+        self._name_of, self._reachable = name_of, reachable
         self._new_slots: Iterator[Slot] = map(Slot, itertools.count())
         self._slots: dict[int, tuple[Slot, object]] = {}
         self._weight_slots: set[Slot] = set()
         self._weights_by_storage: dict[int, list[int]] = {}
         self._computed_by_storage: dict[int, tuple[object, list[TensorExample]]] = {}
-        self._borrowed_storages: set[int] = set()
+        # Why each of these storages must not be written.
+        self._protected: dict[int, str] = {}
         self._numbers: dict[tuple[Any, ...], Node] = {}
         self._guarded: set[Slot | None] = set()
 
@@ -99,7 +101,12 @@ class Recorder:
             self.weights.append(Weight(f"literal{len(self.weights)}", example, literal=True))
             self.weight_tensors.append(tensor.clone())
             if not tensor.untyped_storage().resizable():
-                self._borrowed_storages.add(private.storage_of(tensor))
+                self.protect([tensor], "a tensor that shares memory with a NumPy array is written")
+
+    def protect(self, tensors: Sequence[torch.Tensor], reason: str) -> None:
+        """A write to one of these would outlast the call in eager, and not in the trace."""
+        with private.unobserved():
+            self._protected.update(dict.fromkeys(map(private.storage_of, tensors), reason))
 
     def known_slot(self, tensor: torch.Tensor) -> Slot | None:
         entry = self._slots.get(id(tensor))
@@ -131,6 +138,8 @@ class Recorder:
         storage = private.storage_of(tensor)
         if storage in self._computed_by_storage:
             return self._meet_twin(tensor, self._computed_by_storage[storage][1])
+        if name is None and all(objection_to(x) or private.storage_of(x) != storage for x in self._reachable):
+            self.refuse("a tensor comes from another thread, or from somewhere else that samewise cannot watch")
         if tensor.is_conj() or tensor.is_neg():
             self.refuse(f"{name or 'a tensor that the model holds'} is a lazily conjugated or negated view")
         neighbours = self._weights_by_storage.setdefault(storage, [])
@@ -272,7 +281,9 @@ class Recorder:
             written = signature.written(values)
             writes = tuple(map(self._prepare_write, written))
             step = Step(signature.name, tuple(positional), tuple(keywords), (), self.locator.here(), writes)
+            states = generator_states() if torch.Tag.nondeterministic_seeded in operator.tags else None
             result = self._attempt(step, run_operator, operator, _real(args), {k: _real(x) for k, x in kwargs.items()})
+            self.has_drawn |= states is not None and not all(map(torch.equal, states, generator_states()))
 
             operands = [x for x in flat(values) if isinstance(x, torch.Tensor)]
             examples: list[TensorExample | NumberExample | None] = []
@@ -289,8 +300,8 @@ class Recorder:
 
     def _prepare_write(self, tensor: torch.Tensor) -> Slot:
         storage = private.storage_of(tensor)
-        if storage in self._borrowed_storages:
-            self.refuse("a tensor that shares memory with a NumPy array is written")
+        if storage in self._protected:
+            self.refuse(self._protected[storage])
         for index in self._weights_by_storage.get(storage, ()):
             self.written_weights.add(index)
             self.backup.save(self.weight_tensors[index])

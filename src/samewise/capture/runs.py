@@ -13,15 +13,16 @@ import torch
 
 from samewise.capture.asserts import without_device_asserts
 from samewise.capture.autocast import without_cached_casts
+from samewise.capture.carrying import Carrier
 from samewise.capture.dispatch import OperatorMode
 from samewise.capture.functions import FunctionMode
 from samewise.capture.marks import Backup, copy_leaves, foreign_random_state, random_state_kept
 from samewise.capture.operands import note_operands
 from samewise.capture.origins import call_model
-from samewise.capture.patches import patched
+from samewise.capture.patches import FOREIGN_DRAW, patched
 from samewise.capture.recorder import Recorder, objection_to
 from samewise.capture.survey import Survey
-from samewise.capture.symbols import example_of, is_symbolic
+from samewise.capture.symbols import example_of, is_tensor_or_symbolic
 from samewise.errors import Unsupported
 from samewise.ir.trace import Slot, Trace
 from samewise.runtime.trees import Structure, flatten, leaf_names, unflatten, walk
@@ -43,8 +44,14 @@ class TracedRun:
     outputs: list[Any]
 
 
-def is_tensor_or_symbolic(value: object) -> bool:
-    return isinstance(value, torch.Tensor) or is_symbolic(value)
+def survey_of(model: Model, structure: Structure) -> Survey:
+    """Of the model, and of the arguments that are known by their identity alone, such as functions and modules."""
+    survey = Survey(model.model, model.carried) if isinstance(model, Carrier) else Survey(model)
+    for name, argument in name_arguments(model, structure):
+        for path, node in walk(argument, name):
+            if node.kind == "opaque":
+                survey.extend(node.detail.value, path)
+    return survey
 
 
 def name_arguments(model: Model, structure: Structure) -> list[tuple[str, Structure]]:
@@ -66,9 +73,10 @@ def name_inputs(model: Model, structure: Structure) -> list[str]:
 
 def run_traced(model: Model, structure: Structure, leaves: Sequence[Any], survey: Survey) -> TracedRun:
     """Leaves the model's Python state as the run made it: `survey` can tell what changed, and restore it."""
-    recorder = Recorder(survey.name_of)
+    recorder = Recorder(survey.name_of, survey.tensors)
     operators = OperatorMode(recorder)
-    with random_state_kept(), torch.inference_mode(), without_cached_casts(), contextlib.closing(recorder):
+    draws_undone = random_state_kept(lambda: recorder.has_drawn)
+    with draws_undone, torch.inference_mode(), without_cached_casts(), contextlib.closing(recorder):
         # A trace would freeze an attribute of a tensor. Without it, the run differs from a plain one, which has it.
         copies = copy_leaves(leaves, with_attributes=False)
         inputs = list(map(recorder.add_input, name_inputs(model, structure), copies))
@@ -76,7 +84,7 @@ def run_traced(model: Model, structure: Structure, leaves: Sequence[Any], survey
         arguments_before = flatten((args, kwargs), is_tensor_or_symbolic)
         random_state = foreign_random_state()
         try:
-            with patched(survey, recorder.locator), FunctionMode(recorder, operators), operators:
+            with patched(survey, recorder), FunctionMode(recorder, operators), operators:
                 result = call_model(model, args, kwargs)
         except Exception as error:
             note_operands(error, recorder)
@@ -84,8 +92,8 @@ def run_traced(model: Model, structure: Structure, leaves: Sequence[Any], survey
         finally:
             if recorder.refusal is not None:
                 raise recorder.refusal
-        if foreign_random_state() != random_state:
-            raise Unsupported("the model draws random numbers from Python or NumPy")
+        if random_state is not None and foreign_random_state() != random_state:
+            raise Unsupported(FOREIGN_DRAW)
         _refuse_changed_arguments(model, arguments_before, flatten((args, kwargs), is_tensor_or_symbolic))
         outputs, result_structure = flatten(result, is_tensor_or_symbolic)
         _refuse_opaque_results(result_structure, structure, survey)
@@ -121,12 +129,12 @@ def _refuse_opaque_results(result: Structure, arguments: Structure, survey: Surv
 
 
 @contextlib.contextmanager
-def tensors_kept(survey: Survey, written: Iterable[torch.Tensor]) -> Iterator[None]:
+def tensors_kept(survey: Survey, written: Iterable[torch.Tensor], draws: bool = False) -> Iterator[None]:
     """For a run that no mode watches. It may write to any buffer, and to the tensors that its trace wrote."""
     buffers = [buffer for module in survey.modules for buffer in module.buffers(recurse=False)]
     backup = Backup(tensor for tensor in (*buffers, *written) if objection_to(tensor) is None)
     try:
-        with random_state_kept(), torch.no_grad():
+        with random_state_kept(lambda: draws), torch.no_grad():
             yield
     finally:
         backup.restore()
@@ -135,7 +143,7 @@ def tensors_kept(survey: Survey, written: Iterable[torch.Tensor]) -> Iterator[No
 def rehearse(model: Model, structure: Structure, leaves: Sequence[Any], written: Iterable[torch.Tensor]) -> None:
     """A plain run that leaves no mark on the model or the arguments."""
     with LOCK:
-        survey = Survey(model)
+        survey = survey_of(model, structure)
         try:
             with tensors_kept(survey, written):
                 copies = dict(zip(map(id, leaves), copy_leaves(leaves), strict=True))

@@ -1,4 +1,4 @@
-"""Tells a cache from state, when a run has changed the model's attributes.
+"""Tells a cache from state, when a run has changed attributes of the model that its trace will not set.
 
 A cache is rebuilt from sizes and constants, so a trace from the initial state is right for every call. State carries
 something from one call to the next. The model runs once more on the same input, and state shows in one of three ways:
@@ -14,10 +14,10 @@ import torch
 
 from samewise.capture.comparison import describe_difference, snapshot
 from samewise.capture.replay import slots_read_by
-from samewise.capture.runs import TracedRun, is_tensor_or_symbolic
+from samewise.capture.runs import TracedRun
 from samewise.capture.schemas import operator_named
 from samewise.capture.survey import Survey
-from samewise.capture.symbols import is_symbolic, node_of
+from samewise.capture.symbols import is_symbolic, is_tensor_or_symbolic, node_of
 from samewise.errors import Unsupported
 from samewise.ir.trace import Slot, Step, TensorExample, Trace
 from samewise.runtime.trees import flatten, unflatten
@@ -30,9 +30,12 @@ _FACTORIES = tuple(
 )
 
 
-def refuse_state(first: TracedRun, survey: Survey, run_again: Callable[[], TracedRun]) -> list[str]:
-    """The names of what `first` changed in the model. Raises `Unsupported` if that matters to the next call."""
-    changes = dict(survey.changes())
+def refuse_state(first: TracedRun, survey: Survey, run_again: Callable[[], TracedRun], is_strict: bool) -> list[str]:
+    """The names of what `first` changed in the model. Raises `Unsupported` if that matters to the next call.
+
+    With `is_strict` the user may look too, so the changes must be a setting up that holds nothing of the call.
+    """
+    changes = {place.name: value for place, value in survey.changes()}
     if not changes:
         return []
     from_data = _slots_that_follow_data(first.trace)
@@ -41,12 +44,14 @@ def refuse_state(first: TracedRun, survey: Survey, run_again: Callable[[], Trace
     first_result = snapshot(unflatten(first.result, first.outputs))
     second = run_again()
 
-    after_second = {name: snapshot(value) for name, value in survey.changes()}
+    after_second = {place.name: snapshot(value) for place, value in survey.changes()}
     for name in {**after_first, **after_second}:
         if name not in after_first or name not in after_second:
             raise _state(name)
         if describe_difference(after_second[name], after_first[name], name):
             raise _state(name)
+    if is_strict and _new_weights(first, second):
+        raise _state(next(iter(changes)))
     written = {id(second.recorder.weight_tensors[index]) for index in second.recorder.written_weights}
     for name, leaf in kept:
         if is_symbolic(leaf):
@@ -55,11 +60,17 @@ def refuse_state(first: TracedRun, survey: Survey, run_again: Callable[[], Trace
             slot, is_read = first.recorder.known_slot(leaf), second.recorder.known_slot(leaf) is not None
             is_new = slot is not None and not first.recorder.is_constant_shape(leaf)
             is_state = is_new and is_read and (slot in from_data or id(leaf) in written)
-        if is_state:
+        if is_state or (is_strict and (is_symbolic(leaf) or not first.recorder.is_constant_shape(leaf))):
             raise _state(name)
     if describe_difference(snapshot(unflatten(second.result, second.outputs)), first_result, "result"):
         raise _state(next(iter(changes)))
     return list(changes)
+
+
+def _new_weights(first: TracedRun, second: TracedRun) -> list[torch.Tensor]:
+    known = set(map(id, first.recorder.weight_tensors))
+    pairs = zip(second.trace.weights, second.recorder.weight_tensors, strict=True)
+    return [tensor for weight, tensor in pairs if not weight.literal and id(tensor) not in known]
 
 
 def _state(name: str) -> Unsupported:

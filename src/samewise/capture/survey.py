@@ -1,250 +1,281 @@
-"""Finds what a model can reach before it runs: the names of its tensors, its functions, and its Python state."""
+"""Finds what a model can reach before it runs: its tensors, its functions, and its Python state."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
-import operator
-import pickle
-import random
+import gc
+import os
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+import weakref
+from collections.abc import Iterable, Iterator
+from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 
 from samewise.capture import private
-from samewise.capture.bytecode import names_in
+from samewise.capture.bytecode import names_in, texts_in
+from samewise.capture.holders import (
+    ATOMS,
+    MOST_MEMBERS,
+    WHOLE,
+    Attributes,
+    Class,
+    Contents,
+    Elements,
+    Globals,
+    Holder,
+    Items,
+    Members,
+    Place,
+    ThreadLocal,
+    Variable,
+    attributes_of,
+    container_of,
+)
+from samewise.capture.memoised import MEMOISED
 from samewise.capture.origins import is_installed, is_machinery
+from samewise.capture.symbols import is_symbolic
+from samewise.runtime.trees import flatten
 
-ABSENT = object()
-
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-# A larger container is data, such as a vocabulary. It is watched, but its members are not visited.
-_MOST_MEMBERS = 4096
 # Python calls these without naming them.
-_IMPLICIT_METHODS = ("forward", "__call__", "__init__", "__post_init__", "__getitem__", "__iter__", "__len__")
-# How to get and to set the state of each kind of random generator.
-_GENERATORS: dict[type, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    random.Random: (random.Random.getstate, random.Random.setstate),
-    np.random.RandomState: (lambda owner: owner.get_state(legacy=False), np.random.RandomState.set_state),
-    np.random.Generator: (
-        lambda owner: owner.bit_generator.state,
-        lambda owner, state: setattr(owner.bit_generator, "state", state),
-    ),
-}
-
-
-@dataclass(frozen=True)
-class Place:
-    """Something mutable, and what it held. `keys` limits a namespace to the names that the model's code mentions."""
-
-    name: str
-    owner: Any
-    is_namespace: bool = False
-    keys: tuple[str, ...] | None = None
-
-    def read(self) -> dict[Any, Any]:
-        owner = self.owner
-        if self.keys is not None:
-            scope = vars(owner) if isinstance(owner, type) else owner
-            return {key: scope[key] for key in self.keys if key in scope}
-        if isinstance(owner, dict):
-            return dict(dict.items(owner)) if type(owner) is dict else dict(owner.items())
-        if isinstance(owner, CellType):
-            with contextlib.suppress(ValueError):
-                return {None: owner.cell_contents}
-            return {}
-        if isinstance(owner, np.ndarray):
-            return {None: owner.tobytes()}
-        if type(owner) in _GENERATORS:
-            return {None: pickle.dumps(_GENERATORS[type(owner)][0](owner))}
-        return {member: member for member in owner} if isinstance(owner, set) else dict(enumerate(owner))
-
-    def write(self, contents: dict[Any, Any]) -> None:
-        owner = self.owner
-        if isinstance(owner, CellType):
-            if contents:
-                owner.cell_contents = contents[None]
-            else:
-                del owner.cell_contents
-        elif isinstance(owner, np.ndarray):
-            owner[...] = np.frombuffer(contents[None], owner.dtype).reshape(owner.shape)
-        elif type(owner) in _GENERATORS:
-            _GENERATORS[type(owner)][1](owner, pickle.loads(contents[None]))
-        elif isinstance(owner, dict | type):
-            remove, put = (delattr, setattr) if isinstance(owner, type) else (operator.delitem, operator.setitem)
-            for key, value in changes_between(self.read(), contents).items():
-                if value is ABSENT:
-                    remove(self.owner, key)
-                else:
-                    put(self.owner, key, value)
-        else:
-            owner.clear()
-            (owner.update if isinstance(owner, set) else owner.extend)(contents.values())
-
-    def name_of(self, key: Any) -> str:
-        if self.is_namespace:
-            return f"{self.name}.{key}" if self.name else str(key)
-        is_whole = isinstance(self.owner, (CellType, set, np.ndarray, *_GENERATORS))
-        return self.name if is_whole else f"{self.name}[{key!r}]"
-
-
-def changes_between(before: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
-    """The new value of each key that has one, and ABSENT for each that is gone."""
-    changes = {key: value for key, value in after.items() if not _is_unchanged(before.get(key, ABSENT), value)}
-    return changes | {key: ABSENT for key in before if key not in after}
-
-
-def _is_unchanged(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is bytes and type(new) is bytes and old == new)
+_IMPLICIT_METHODS = (
+    *("forward", "__call__", "__init__", "__post_init__", "__getitem__", "__setitem__", "__iter__", "__len__"),
+    *("__getattr__", "__setattr__", "__enter__", "__exit__", "__contains__", "__missing__"),
+)
+# The parts of Python and PyTorch whose objects hold a user's settings or tensors.
+_HOLDING_PACKAGES = ("argparse", "collections", "functools", "types", "torch.nn.", "torch.distributions.")
+# Each of these is no more than the objects that it refers to.
+_WRAPPERS = (staticmethod, classmethod, property, MappingProxyType, type({}.values()), type({}.items()), slice)
 
 
 class Survey:
     """A walk from the model through attributes, containers, closures and the names in its code.
 
     What is reached through the globals of an installed library is that library's own business, such as a registry that
-    it fills on first use. Its functions are noted there, but its state is not watched.
+    it fills on first use. Its functions and tensors are noted there, but its state is not among `holders`. The walk
+    does not enter the `carried` places, whose values come with each call.
     """
 
-    def __init__(self, model: object) -> None:
+    def __init__(self, model: object, carried: Iterable[Place] = ()) -> None:
         self.functions: list[FunctionType] = []
         self.modules: list[torch.nn.Module] = []
-        self._places: list[tuple[Place, dict[Any, Any]]] = []
+        self.tensors: list[torch.Tensor] = []
+        # The names of the iterators that it can reach, whose state can be neither read nor put back.
+        self.iterators: list[str] = []
+        self.mentioned: set[str] = set(_IMPLICIT_METHODS)
+        # Each with what it held, by its identity.
+        self.holders: dict[tuple[int, type], tuple[Holder, Contents]] = {}
+        self._foreign: dict[tuple[int, type], tuple[Holder, Contents]] = {}
+        self._carried: dict[tuple[int, type], set[Any]] = {}
+        for place in carried:
+            self._carried.setdefault(place.holder.identity, set()).add(place.key)
         self._seen: dict[int, tuple[object, str]] = {}
+        self._shared: set[int] = set()
         self._watched: collections.deque[tuple[Any, str]] = collections.deque()
         self._unwatched: collections.deque[tuple[Any, str]] = collections.deque()
-        self._mentioned: set[str] = set(_IMPLICIT_METHODS)
         self._unvisited_members: list[tuple[type, set[str]]] = []
         self.extend(model, "")
+        for hooks in private.global_hooks():
+            self.extend(hooks, "the hooks of all modules")
 
     def name_of(self, value: object) -> str | None:
         entry = self._seen.get(id(value))
         return entry and entry[1]
 
-    def extend(self, root: object, name: str) -> None:
+    def object_at(self, address: int) -> Any:
+        """What it has reached with this `id`."""
+        return self._seen[address][0]
+
+    def has_one_way_to(self, value: object) -> bool:
+        return id(value) not in self._shared
+
+    def extend(self, root: object, name: str, is_watched: bool = True) -> None:
         """Walks breadth first, so that everything gets its shortest name."""
-        self._watched.append((root, name))
+        self._follow(root, name, is_watched)
         while self._watched or self._unwatched:
             is_watched = bool(self._watched)
             value, name = (self._watched or self._unwatched).popleft()
             if id(value) not in self._seen:
                 self._seen[id(value)] = value, name
                 self._visit(value, name, is_watched)
+            else:
+                self._shared.add(id(value))
             if not self._watched and not self._unwatched:
                 self._visit_mentioned_members()
 
-    def changes(self) -> Iterator[tuple[str, Any]]:
-        """The name and the present value of everything that has changed since it was surveyed."""
-        for place, contents in self._places:
-            if contents or place.keys is not None or not isinstance(place.owner, dict) or place.owner:
-                for key, value in changes_between(contents, place.read()).items():
-                    yield place.name_of(key), value
+    def changes(self) -> Iterator[tuple[Place, Any]]:
+        """The present value of everything that has changed since it was surveyed."""
+        for holder, contents in self.holders.values():
+            if contents or type(holder) not in (Items, Attributes) or holder.owner:
+                for key, value in holder.changes(contents, holder.read()).items():
+                    yield Place(holder, key), value
 
     def restore(self) -> None:
-        for place, contents in self._places:
-            is_still_empty = not contents and isinstance(place.owner, dict) and not place.owner
-            if not is_still_empty and changes_between(contents, place.read()):
-                place.write(contents)
+        for holder, contents in self.holders.values():
+            if contents or type(holder) not in (Items, Attributes) or holder.owner:
+                holder.restore(contents)
+
+    def recall_escapes(self) -> None:
+        """Takes the sizes and tensors of a traced run out of the libraries that have kept them."""
+        for holder, contents in self._foreign.values():
+            changes = holder.changes(contents, holder.read())
+            if changes and flatten([*changes, *changes.values()], _is_of_a_trace)[0]:
+                holder.restore(contents)
 
     def _follow(self, value: Any, name: str, is_watched: bool) -> None:
-        if type(value) not in _ATOMS and id(value) not in self._seen:
+        if id(value) in self._seen:
+            self._shared.add(id(value))
+        elif type(value) not in ATOMS:
             (self._watched if is_watched else self._unwatched).append((value, name))
 
-    def _enter(self, place: Place, is_watched: bool) -> None:
-        contents = place.read()
-        if is_watched:
-            self._places.append((place, contents))
-        if len(contents) <= _MOST_MEMBERS:
+    def _note(self, holder: Holder, is_watched: bool) -> Contents:
+        holder.skipped = self._carried.get(holder.identity, ())
+        contents = holder.read()
+        (self.holders if is_watched else self._foreign)[holder.identity] = holder, contents
+        return contents
+
+    def _enter(self, holder: Holder, is_watched: bool) -> None:
+        contents = self._note(holder, is_watched)
+        if type(holder) is Elements:
+            self._enter_members(contents.get(WHOLE, ()), holder.name, is_watched)
+        elif len(contents) <= MOST_MEMBERS:
             for key, member in contents.items():
-                if type(member) not in _ATOMS:
-                    self._follow(member, place.name_of(key), is_watched)
+                if type(member) not in ATOMS:
+                    self._follow(member, holder.name_of(key), is_watched)
+
+    def _enter_members(self, members: Any, name: str, is_watched: bool) -> None:
+        for index, member in enumerate(members if len(members) <= MOST_MEMBERS else ()):
+            if type(member) not in ATOMS:
+                self._follow(member, f"{name}[{index}]", is_watched)
 
     def _visit(self, value: Any, name: str, is_watched: bool) -> None:
         # `isinstance` would ask for `__class__`, which wakes lazy proxies.
         cls = type(value)
-        if cls in (dict, collections.OrderedDict, collections.defaultdict, list, set, collections.deque, *_GENERATORS):
-            self._enter(Place(name, value), is_watched)
+        if cls in (dict, collections.OrderedDict):
+            self._enter(Items(name, value), is_watched)
         elif issubclass(cls, torch.Tensor):
-            return
-        elif issubclass(cls, tuple):
-            self._enter_tuple(value, name, is_watched)
-        elif cls is np.ndarray:
-            if is_watched and value.size <= _MOST_MEMBERS and value.dtype.kind in "biufc":
-                self._enter(Place(name, value), is_watched)
+            self.tensors.append(value)
+            if vars(value):
+                self._enter(Attributes(name, vars(value)), is_watched)
         elif cls is FunctionType:
             self._visit_function(value, is_watched)
         elif cls is MethodType:
             self._follow(value.__self__, name, is_watched)
             self._follow(value.__func__, name, is_watched)
+        elif cls is BuiltinMethodType:
+            self._follow(value.__self__, name, is_watched)
         elif cls is functools.partial:
-            self._enter_tuple((value.func, *value.args, *value.keywords.values()), name, is_watched)
-        elif cls in (staticmethod, classmethod, property):
-            self._follow(value.fget if cls is property else value.__func__, name, is_watched)
+            self._enter_members((value.func, *value.args, *value.keywords.values()), name, is_watched)
+        elif cls is MEMOISED:
+            self._follow(value.__wrapped__, name, is_watched)
+        elif cls is weakref.ref:
+            self._follow(value(), name, is_watched)
+        elif cls in _WRAPPERS:
+            self._enter_members(gc.get_referents(value), name, is_watched)
         elif issubclass(cls, type):
             self._visit_class(value)
         elif cls is torch.ScriptFunction:
             self._follow(private.python_behind(value), name, is_watched)
-        elif issubclass(cls, torch.nn.Module | SimpleNamespace) or _is_models(cls):
-            self._visit_instance(value, name, is_watched)
+        elif not issubclass(cls, ModuleType):
+            self._visit_object(value, name, is_watched)
 
-    def _enter_tuple(self, members: tuple[Any, ...], name: str, is_watched: bool) -> None:
-        for index, member in enumerate(members[:_MOST_MEMBERS]):
-            self._follow(member, f"{name}[{index}]", is_watched)
-
-    def _visit_instance(self, value: Any, name: str, is_watched: bool) -> None:
-        if isinstance(value, ModuleType) or not hasattr(value, "__dict__"):
-            return
-        if isinstance(value, torch.nn.Module):
-            self.modules.append(value)
+    def _visit_object(self, value: Any, name: str, is_watched: bool) -> None:
+        cls = type(value)
+        if issubclass(cls, tuple | frozenset):
+            self._enter_members(value, name, is_watched)
+        elif (container := container_of(value, name)) is not None:
+            self._enter(container, is_watched or type(container) is Variable)
+            if type(container) is ThreadLocal:
+                return
+        if issubclass(cls, torch.nn.Module):
+            self._visit_module(value, name)
             is_watched = True
-            for members in private.own_tensors_and_children(value):
-                if isinstance(members, dict):
-                    self._seen[id(members)] = members, name
-                    self._enter(Place(name, members, is_namespace=True), is_watched)
-        self._enter(Place(name, vars(value), is_namespace=True), is_watched)
-        self._follow(type(value), name, False)
+        elif not _is_models(cls) and not str(cls.__module__).startswith(_HOLDING_PACKAGES):
+            if is_watched and hasattr(cls, "__next__") and not hasattr(cls, "fileno"):
+                self.iterators.append(name)
+            return
+        for holder in attributes_of(value, name):
+            if holder.identity not in self.holders:
+                self._enter(holder, is_watched)
+        self._follow(cls, name, False)
+
+    def _visit_module(self, module: torch.nn.Module, name: str) -> None:
+        self.modules.append(module)
+        self._note(Class(name, module), True)
+        for unused in private.hooks_outside_forward(module):
+            self._seen[id(unused)] = unused, name
+        for members in private.own_tensors_and_children(module):
+            if isinstance(members, dict):
+                self._seen[id(members)] = members, name
+                self._enter(Attributes(name, members), True)
 
     def _visit_class(self, cls: type) -> None:
         for base in cls.__mro__[1:]:
             self._follow(base, base.__name__, False)
         if _is_models(cls):
             self._unvisited_members.append((cls, set(vars(cls))))
+        if _is_models(cls) or (issubclass(cls, torch.nn.Module) and cls is not torch.nn.Module):
+            self._note(Members(cls.__name__, cls, self.mentioned), True)
 
     def _visit_mentioned_members(self) -> None:
         """A class has many methods that inference never calls. Those that some code names are the ones to visit."""
         for cls, unvisited in self._unvisited_members:
-            if mentioned := unvisited & self._mentioned:
+            if mentioned := unvisited & self.mentioned:
                 unvisited -= mentioned
-                keys = tuple(sorted(key for key in mentioned if key != "__init__" or not _is_module(cls)))
-                self._enter(Place(cls.__name__, cls, True, keys), not is_installed(_file_of(cls.__module__)))
+                members, is_users = self.holders[id(cls), Members][1], not is_installed(_file_of(cls.__module__))
+                for key in sorted(mentioned & members.keys()):
+                    if key != "__init__" or not issubclass(cls, torch.nn.Module):
+                        self._follow(members[key], f"{cls.__name__}.{key}", is_users)
 
     def _visit_function(self, function: FunctionType, is_watched: bool) -> None:
         code = function.__code__
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            if id(cell) not in self._seen:
-                self._seen[id(cell)] = cell, variable
-                self._enter(Place(variable, cell), is_watched)
+            self._follow(cell, variable, is_watched)
         if is_machinery(code.co_filename):
             return
         self.functions.append(function)
-        names = tuple(sorted(names_in(code)))
-        self._mentioned.update(names)
-        is_users = not is_installed(code.co_filename)
-        self._enter_tuple(function.__defaults__ or (), function.__name__, is_users)
-        self._enter(Place("", function.__globals__, True, names), is_users)
-        for name in names:
-            module = function.__globals__.get(name)
-            if type(module) is ModuleType and not is_machinery(file := _file_of(module.__name__)):
-                self._enter(Place(name, vars(module), True, names), not is_installed(file))
+        names, is_users = sorted(names_in(code)), not is_installed(code.co_filename)
+        self.mentioned.update(names)
+        if is_users:
+            self.mentioned.update(texts_in(code))  # For `getattr`.
+            self._enter(Attributes(function.__name__, vars(function)), True)
+            if "environ" in names or "getenv" in names:
+                self._follow(vars(os.environ).get("_data"), "os.environ", True)
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        self._enter_members(defaults, function.__name__, is_users)
+        self._enter_globals(function.__globals__, "", names, is_users)
+        self._enter_modules(function, names)
+
+    def _enter_modules(self, function: FunctionType, names: list[str]) -> None:
+        """The modules of Python that a function names, imports or closes over, and those that it names in them."""
+        cells = (container_of(cell, "") for cell in function.__closure__ or ())
+        found = [cell.get(WHOLE) for cell in cells if cell is not None]
+        found += [function.__globals__.get(name, sys.modules.get(name)) for name in names]
+        entered = set()
+        for module in found:
+            if type(module) is ModuleType and module not in entered:
+                entered.add(module)
+                if not is_machinery(file := _file_of(module.__name__)) and not module.__name__.startswith("numpy"):
+                    self._enter_globals(vars(module), module.__name__, names, not is_installed(file))
+                    found += [vars(module).get(name) for name in names]
+
+    def _enter_globals(self, scope: dict[str, Any], name: str, names: list[str], is_watched: bool) -> None:
+        table = self.holders if is_watched else self._foreign
+        holder, contents = table.setdefault((id(scope), Globals), (Globals(name, scope), {}))
+        assert isinstance(holder, Globals)
+        holder.skipped = self._carried.get(holder.identity, ())
+        for key in names:
+            if key not in holder.names and key not in holder.skipped:
+                holder.names[key] = None
+                if key in scope:
+                    contents[key] = scope[key]
+                    self._follow(scope[key], holder.name_of(key), is_watched)
 
 
-def _is_module(cls: type) -> bool:
-    return issubclass(cls, torch.nn.Module)
+def _is_of_a_trace(value: object) -> bool:
+    return is_symbolic(value) or (issubclass(type(value), torch.Tensor) and torch.is_inference(value))  # type: ignore[arg-type]
 
 
 def _file_of(module: str) -> str:

@@ -94,6 +94,10 @@ def is_symbolic(value: object) -> bool:
     return isinstance(value, SYMBOLIC)
 
 
+def is_tensor_or_symbolic(value: object) -> bool:
+    return isinstance(value, (torch.Tensor, *SYMBOLIC))
+
+
 def wrap(node: Node) -> Any:
     """The number that the model sees."""
     if type(node.value) is bool or not node.is_live:

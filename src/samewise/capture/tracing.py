@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from samewise.capture import private
+from samewise.capture.carrying import Carrier, Uncarried, ask_to_carry
 from samewise.capture.marks import copy_leaves
 from samewise.capture.origins import origin_of
 from samewise.capture.recorder import objection_to
-from samewise.capture.runs import LOCK, Model, TracedRun, name_inputs, run_plain, run_traced, tensors_kept
+from samewise.capture.runs import LOCK, Model, TracedRun, name_inputs, run_plain, run_traced, survey_of, tensors_kept
 from samewise.capture.state import refuse_state
 from samewise.capture.survey import Survey
 from samewise.errors import Unsupported
@@ -26,7 +27,7 @@ class Capture:
 
     `weights` are the model's own tensors, one for each of `trace.weights`, and `written` are the indices of those whose
     memory the call changes. The leaves of `result` are `trace.outputs`. `changed` names the attributes that the
-    call set, which a trace does not.
+    call set and the trace does not. `draws` says that the call drew random numbers.
     """
 
     trace: Trace
@@ -34,18 +35,20 @@ class Capture:
     result: Structure
     written: tuple[int, ...] = ()
     changed: tuple[str, ...] = ()
+    draws: bool = False
 
 
-def capture(model: Model, structure: Structure, leaves: Sequence[Any]) -> Capture:
+def capture(model: Model, structure: Structure, leaves: Sequence[Any], survey: Survey | None = None) -> Capture:
     """Traces `model(*args, **kwargs)`, where `leaves, structure = flatten((args, kwargs), ...)`.
 
     Leaves are tensors, and the ints and floats that are to be symbolic. Neither they nor the model change. An error of
-    the model's own propagates; `Unsupported` says that no trace can hold this call.
+    the model's own propagates; `Unsupported` says that no trace can hold this call. A `survey` must be fresh, and
+    gains what the run comes across. For a `Carrier`, `Uncarried` gives the further places that it has to carry.
     """
     private.require()
     _check_inputs(model, structure, leaves)
     with LOCK:
-        survey = Survey(model)
+        survey = survey or survey_of(model, structure)
         _check_modules(survey)
 
         def run() -> TracedRun:
@@ -53,8 +56,11 @@ def capture(model: Model, structure: Structure, leaves: Sequence[Any]) -> Captur
 
         try:
             traced = run()
-            changed = refuse_state(traced, survey, run)
-        except Unsupported:
+            is_strict = isinstance(model, Carrier) and model.stores
+            if is_strict:
+                ask_to_carry(survey)
+            changed = refuse_state(traced, survey, run, is_strict)
+        except (Unsupported, Uncarried):
             raise
         except Exception as error:
             survey.restore()
@@ -65,7 +71,9 @@ def capture(model: Model, structure: Structure, leaves: Sequence[Any]) -> Captur
         raise Unsupported(f"the model uses more than one GPU: {', '.join(sorted(gpus))}")
     recorder = traced.recorder
     written = tuple(sorted(recorder.written_weights))
-    return Capture(traced.trace, tuple(recorder.weight_tensors), traced.result, written, tuple(changed))
+    return Capture(
+        traced.trace, tuple(recorder.weight_tensors), traced.result, written, tuple(changed), recorder.has_drawn
+    )
 
 
 def _check_inputs(model: Model, structure: Structure, leaves: Sequence[Any]) -> None:
@@ -78,6 +86,8 @@ def _check_inputs(model: Model, structure: Structure, leaves: Sequence[Any]) -> 
 
 
 def _check_modules(survey: Survey) -> None:
+    if survey.iterators and not survey.mentioned.isdisjoint(("next", "__next__", "send")):
+        raise Unsupported(f"the model may advance the iterator {survey.iterators[0]}")
     for module in survey.modules:
         # Its first call would change its class and its parameters, which nothing can put back.
         if isinstance(module, torch.nn.modules.lazy.LazyModuleMixin) and module.has_uninitialized_params():

@@ -328,6 +328,10 @@ class Graph:
     on_host: frozenset[Tensor] = frozenset()
 
     @property
+    def fallbacks(self) -> list[Fallback]:
+        return [node for node in self.nodes if isinstance(node, Fallback)]
+
+    @property
     def is_one_segment(self) -> bool:
         return not any(isinstance(node, Read | Fallback) for node in self.nodes)
 

@@ -11,6 +11,7 @@ from samewise.ir.evaluation import Evaluator
 from samewise.ir.graph import DataCheck, Definition, Graph, Node
 from samewise.kernels.kernel import Kernel
 from samewise.runtime.arrays import Arrays
+from samewise.runtime.folding import Store
 from samewise.runtime.segments import Segment
 
 # Told each kernel of a call, with the values of its sizes and the seconds that it took.
@@ -44,6 +45,7 @@ class Device(Protocol):
 
     # If so, the arrays that it gives are its own, whatever kind is asked for, and a variant's first result is verified.
     is_gpu: bool
+    store: Store
 
     def objection_to(self, node: Node) -> str | None:
         """Why the node's operator had better run in PyTorch, if there is a reason."""

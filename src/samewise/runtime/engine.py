@@ -9,6 +9,7 @@ import threading
 from samewise.errors import CompileError, Unsupported
 from samewise.runtime.cpu import Cpu
 from samewise.runtime.device import Device
+from samewise.runtime.folding import Store
 from samewise.runtime.pool import thread_count
 from samewise.target.cpu import CUDA, GPU_TARGETS, target_to_run
 
@@ -17,7 +18,7 @@ class Engine:
     """`target` and `threads` are as for `samewise.compile`. A model that uses no GPU runs on `gpu_target`, if set."""
 
     def __init__(self, target: str | None = None, threads: int | None = None) -> None:
-        name = target or os.environ.get("SAMEWISE_TARGET")
+        name = self._name = target or os.environ.get("SAMEWISE_TARGET")
         self.gpu_target = name if name in GPU_TARGETS else None
         try:
             self.cpu = Cpu(target_to_run(name))
@@ -29,6 +30,15 @@ class Engine:
         self.has_gpus = False
         if self.gpu_target:
             self.gpu_target = _resolved(self.gpu_target)
+
+    def twin(self) -> Engine:
+        """One with the same settings, which shares nothing."""
+        return Engine(self._name, self.threads)
+
+    def forget_weights(self) -> None:
+        """Code that is built from now on folds the weights anew. Older code keeps what it has."""
+        for device in (self.cpu, *self._gpus.values()):
+            device.store = Store()
 
     def device_for(self, gpu: str | None) -> Device:
         """The device of a trace that used `gpu`, such as "cuda:0", or none. Raises `Unsupported` if it is unfit."""

@@ -47,6 +47,18 @@ class Invocation(NamedTuple):
     given: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     # PyTorch's generators as they were before the call, if an attempt that fails may draw from them.
     random_state: Any = None
+    numpy_arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
+    # For a model that follows its original, what ties the call to that.
+    binding: Any = None
+
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """As they came, whatever is among them."""
+        return self.given or self.numpy_arguments
+
+    def set_apart(self, circumstance: Any) -> Invocation:
+        """The call with a signature that no call without that circumstance has."""
+        return self._replace(signature=(self.signature[0], (*self.signature[1], circumstance)))
 
 
 def is_array(value: Any) -> bool:
@@ -78,9 +90,14 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
             kinds.append(_kind_of_tensor(leaf))
             tensors = True
     if has_numpy:
-        return _describe_with_numpy(leaves, structure, tensors)
+        return _describe_with_numpy(leaves, structure, tensors)._replace(numpy_arguments=(args, kwargs))
     arrays = torch_arrays() if tensors or "torch" in sys.modules else NUMPY
     return Invocation(leaves, (structure, tuple(kinds)), arrays, (), (args, kwargs))
+
+
+def kind_of_leaf(leaf: Any) -> Kind:
+    """Of a number or a tensor."""
+    return type(leaf).__name__ if type(leaf) in (int, float) else _kind_of_tensor(leaf)
 
 
 def _kind_of_tensor(x: Any) -> Kind:

@@ -8,7 +8,7 @@ import enum
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,9 +106,15 @@ def _take_apart(value: Any, cls: Any) -> tuple[str, Any, Iterable[Any]]:
         return "set", frozenset(value), ()
     if (cls is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
         return "array", (value.dtype.str, value.shape, value.tobytes()), ()
-    if _is_plain(cls) and (attributes := _attributes(value)):
+    if _is_plain(cls) and ((attributes := _attributes(value)) or cls is types.SimpleNamespace):
         return "object", tuple(attributes), attributes.values()
     return "opaque", Opaque(value), ()
+
+
+def is_mutable(value: Any) -> bool:
+    """Whether this is a list, a dict or an object that `flatten` takes apart, and `unflatten` makes anew."""
+    cls = type(value)
+    return cls not in _VALUE_TYPES and _take_apart(value, cls)[0] in ("list", "dict", "mapping", "object")
 
 
 def _is_plain(cls: Any) -> bool:
@@ -124,19 +130,20 @@ def _is_plain(cls: Any) -> bool:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    slots = {name: getattr(value, name) for name in _slot_names(value.__class__) if hasattr(value, name)}
-    return {**getattr(value, "__dict__", {}), **slots}
+    slots = {name: getattr(value, name) for name in slots_of(value.__class__) if hasattr(value, name)}
+    return {**(vars(value) if type(value).__dictoffset__ else {}), **slots}
 
 
 @functools.lru_cache(maxsize=256)
-def _slot_names(cls: Any) -> tuple[str, ...]:
-    return tuple(
-        name
+def slots_of(cls: Any) -> Mapping[str, Any]:
+    """The descriptor of each slot that a class declares or inherits."""
+    return {
+        name: member
         for base in cls.__mro__
         if "__slots__" in vars(base)
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
-    )
+    }
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

@@ -96,6 +96,11 @@ class Variant:
     def _lower(self, general: bool = False, stop: int | None = None) -> Graph:
         return lower_recording(self.recording, self._groups, general, stop, self.device.objection_to)
 
+    @functools.cached_property
+    def may_draw(self) -> bool:
+        """Only an operator in PyTorch can draw random numbers."""
+        return bool(self.program.graph.fallbacks)
+
     def takes_as_fixed(self, tensor: Any) -> bool:
         positions = enumerate(self.recording.weights, len(self.recording.trace.inputs))
         return any(weight is tensor and position not in self.state for position, weight in positions)
@@ -132,6 +137,10 @@ class Variant:
                 # Another thread may have changed the state since an earlier variant read it.
                 return self._run(leaves, arrays, stopwatch, None)
         return self._run(leaves, arrays, stopwatch, progress)
+
+    def run_again(self, leaves: Sequence[Any], arrays: Arrays) -> list[Any] | None:
+        """As `Program.run_again`, for the leaves of a call."""
+        return self.program.run_again(leaves, arrays if self.gpu is None else self.arrays_for(arrays))
 
     def arrays_for(self, given: Arrays) -> Arrays:
         """The kind of the results of a call whose arguments are of the `given` kind."""

@@ -14,16 +14,19 @@ from samewise.errors import CompileError, Unsupported, located
 from samewise.ir import sizes
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term
-from samewise.ir.graph import Condition, Failure, Fallback, Graph
+from samewise.ir.graph import Condition, Failure, Graph
 from samewise.ir.printer import formula
 from samewise.ir.rewriting import symbols, walk
 from samewise.ir.scalars import not_
 from samewise.ir.trace import NumberExample
+from samewise.recording import ModelRaised
 from samewise.runtime.signatures import Signature, describe, is_array
 from samewise.runtime.trees import unflatten
 from samewise.runtime.variant import Variant
 from samewise.saving.container import pack
 from samewise.saving.contents import ERRORS, write_contents
+from samewise.saving.examples import Outline
+from samewise.saving.snapshots import Snapshot
 
 if TYPE_CHECKING:
     from samewise.live import LiveModel
@@ -49,30 +52,23 @@ class Exploration:
 
 
 def pack_explored(model: LiveModel) -> tuple[list[bytes | memoryview], list[str]]:
-    if fallbacks := model.fallbacks:
+    from samewise.live import NEEDS_GRADIENTS
+
+    if fallbacks := [each for each in model.fallbacks if each != NEEDS_GRADIENTS]:
         raise CompileError(f"cannot save this model, since a saved model must run without PyTorch, and {fallbacks[0]}")
     with model._engine.state_lock, model._engine.lock:
-        try:
-            model._require_unchanged()
-        except CompileError as refusal:
-            raise CompileError(str(refusal).replace("this call needs new code", "saving reads the weights")) from None
-        # A signature with more kinds than leaves is for autocast or another default dtype, which a file has not.
-        held = tuple(v for v in model._all_variants() if len(v.recording.signature[1]) == _count_leaves(v))
-        if not held:
+        snapshot = Snapshot(model)
+        if not (held := tuple(snapshot.variants())):
             raise CompileError("cannot save this model: it has no compiled code")
         if model._exploration is None or model._exploration.held != held:
-            model._exploration = _Explorer(model, held).run()
+            model._exploration = _Explorer(snapshot, held).run()
         found = model._exploration
         return pack(write_contents(found.variants, found.raises)), list(found.uncovered)
 
 
-def _count_leaves(variant: Variant) -> int:
-    return len(variant.recording.fixed) + len(variant.recording.trace.inputs)
-
-
 class _Explorer:
-    def __init__(self, model: LiveModel, held: tuple[Variant, ...]) -> None:
-        self._model, self._held = model, held
+    def __init__(self, snapshot: Snapshot, held: tuple[Variant, ...]) -> None:
+        self._snapshot, self._held = snapshot, held
         self._variants = list(held)
         self._general: dict[Variant, Graph] = {}
         self._outcomes: dict[tuple[Variant, int], list[str | None]] = defaultdict(list)
@@ -116,15 +112,13 @@ class _Explorer:
 
     def _trace(self, signature: Signature, leaves: list[Any], fixed: dict[int, Any]) -> str | None:
         """Gives "" for a new variant, the name of the model's error, or None if a file cannot hold the path."""
-        from samewise.live import _ModelRaised
-
         try:
-            variant = self._model._record(signature, leaves, fixed)
+            variant = self._snapshot.record(signature, leaves, fixed)
         except Unsupported:
             return None
-        except _ModelRaised as raised:
+        except ModelRaised as raised:
             return next((cls.__name__ for cls in type(raised.error).__mro__ if cls in ERRORS.values()), None)
-        if any(isinstance(node, Fallback) for node in variant.program.graph.nodes):
+        if variant.program.graph.fallbacks:
             return None
         self._variants.append(variant)
         return ""
@@ -157,7 +151,7 @@ class _Explorer:
         return next((each for each in self._general[variant].head_conditions if not value(each.holds)), None)
 
     def _leaves(self, variant: Variant, values: dict[Expr, Any]) -> list[Any]:
-        """The example's data is not kept. Floats between 0 and 1, and indices of 0, suit the most operators."""
+        """Made-up data at these sizes."""
         recording, leaves = variant.recording, []
         for argument, given in zip(variant.program.graph.arguments, recording.trace.inputs, strict=True):
             if isinstance(given.example, NumberExample):
@@ -166,10 +160,7 @@ class _Explorer:
             shape, strides = [values[size] for size in argument.shape], given.example.strides
             order = sorted(range(len(shape)), key=lambda axis: -strides[axis] if argument.strides else axis)
             dtype = getattr(torch, str(given.example.dtype))
-            tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
-            is_float = dtype.is_floating_point
-            leaves.append(tensor.uniform_(generator=self._random) if is_float else tensor.fill_(dtype is torch.bool))
-            leaves[-1] = tensor.to(given.example.device)
+            leaves.append(Outline(tuple(shape), tuple(order), dtype, given.example.device).made_up(self._random))
         for position, number in sorted(recording.fixed.items()):
             leaves.insert(position, number)
         return leaves

@@ -1,0 +1,71 @@
+"""A call as a trace sees it: the caller's arguments, then the values of the carried places."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from samewise.capture.carrying import Effects, apply_effects, containers_in, value_at
+from samewise.errors import Unsupported
+from samewise.following.situations import Situation
+from samewise.runtime.arrays import NUMPY, torch_arrays
+from samewise.runtime.signatures import Invocation, as_tensors, is_leaf, kind_of_leaf
+from samewise.runtime.trees import Structure, flatten, unflatten
+
+
+class Binding(NamedTuple):
+    """What ties a call to the model. `own` is the caller's call, and `values` are those of the carried places."""
+
+    situation: Situation
+    own: Invocation
+    values: tuple[Any, ...]
+
+
+def bound(own: Invocation, situation: Situation) -> Invocation:
+    if not situation.carried:
+        return own._replace(binding=Binding(situation, own, ()))
+    values = tuple([value_at(situation.carried[k], situation.survey) for k in situation.keywords.values()])
+    leaves, carried = flatten(values, _is_carried_leaf)
+    positional, keywords = own.signature[0].children
+    keywords = Structure("dict", dict, (*keywords.detail, *situation.keywords), keywords.children + carried.children)
+    kinds, count = own.signature[1], len(own.leaves)
+    kinds = (*kinds[:count], *map(kind_of_leaf, leaves), *kinds[count:])
+    return own._replace(
+        leaves=[*(as_tensors(own.leaves) if own.arrays is NUMPY else own.leaves), *leaves],
+        signature=(Structure("tuple", tuple, None, (positional, keywords)), kinds),
+        arrays=torch_arrays(),
+        binding=Binding(situation, own, values),
+    )
+
+
+def _is_carried_leaf(value: Any) -> bool:
+    """The model's own arrays must stay arrays."""
+    return is_leaf(value) and not isinstance(value, np.ndarray)
+
+
+def edited_containers(binding: Binding, result: Structure) -> list[Any]:
+    """The containers that the `Effects` of a variant may refer to. Raises `Unsupported` if its trace cannot hold."""
+    args, kwargs = binding.own.arguments
+    containers = containers_in([*args, *(kwargs[name] for name in sorted(kwargs)), *binding.values])
+    # A trace has a copy of its own for each way to a container.
+    if result.children[Effects._fields.index("edits")].children and (
+        len(set(map(id, containers))) < len(containers)
+        or any(binding.situation.survey.name_of(each) is not None for each in containers)
+    ):
+        raise Unsupported("the model changes an argument that it can also reach in another way")
+    return containers
+
+
+def finished(call: Invocation, result: Any, containers: list[Any] | None) -> Any:
+    """Makes the writes of a call that has succeeded, and gives what the caller gets."""
+    situation, own, _ = call.binding
+    if containers is not None:
+        result = apply_effects(result, situation.carried, containers, situation.survey)
+    return result if call.arrays is own.arrays else as_arrays(result)
+
+
+def as_arrays(result: Any) -> Any:
+    leaves, structure = flatten(result, lambda value: isinstance(value, torch.Tensor))
+    return unflatten(structure, [np.asarray(leaf.detach().cpu()) for leaf in leaves])

@@ -1,0 +1,70 @@
+"""What a live model calls, and how: the user may put the compiled model in the place of the `forward` that it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from samewise.runtime.signatures import Invocation, Signature
+
+_ORDER = "keywords in the order"
+
+
+class Target:
+    """`forward` is what `model` had when it was compiled. `running` are the threads that are now inside the model."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.model, self.forward = model, model.forward if isinstance(model, torch.nn.Module) else model
+        self.running: list[int] = []
+        try:
+            parameters = list(inspect.signature(self.forward).parameters.values())
+            self._named = {each.name for each in parameters if each.kind is not each.VAR_KEYWORD}
+        except (TypeError, ValueError):
+            self._named = set()
+        # For each set of keywords the first order that came, which needs no mark in a signature.
+        self._orders: dict[tuple[str, ...], tuple[str, ...]] = {}
+
+    def twin(self) -> Target:
+        twin = copy.copy(self)
+        twin.running, twin._orders = [], dict(self._orders)
+        return twin
+
+    @property
+    def module(self) -> torch.nn.Module | None:
+        owner = getattr(self.model, "__self__", self.model)
+        return owner if isinstance(owner, torch.nn.Module) else None
+
+    def callable_for(self, compiled: object) -> Callable[..., Any]:
+        """A module whose `forward` is the compiled model has run its hooks by the time that a call arrives."""
+        is_replaced = isinstance(self.model, torch.nn.Module) and vars(self.model).get("forward") is compiled
+        return self.forward if is_replaced else self.model
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        self.running.append(threading.get_ident())
+        try:
+            yield
+        finally:
+            self.running.remove(threading.get_ident())
+
+    def with_order(self, call: Invocation, kwargs: Mapping[str, Any]) -> Invocation:
+        """`**kwargs` shows a model the order of those keywords that it has no parameter for."""
+        order = tuple(kwargs)
+        usual = self._orders.setdefault(call.signature[0].children[1].detail, order)
+        if order == usual or self._loose(order) == self._loose(usual):
+            return call
+        return call.set_apart((_ORDER, *order))
+
+    def order_of(self, own: Signature) -> tuple[str, ...]:
+        marked = (kind[1:] for kind in own[1] if type(kind) is tuple and kind[0] == _ORDER)
+        names: tuple[str, ...] = own[0].children[1].detail
+        return next(marked, self._orders.get(names, names))
+
+    def _loose(self, order: tuple[str, ...]) -> list[str]:
+        return [name for name in order if name not in self._named]
