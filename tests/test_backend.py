@@ -107,6 +107,29 @@ def test_weights_changed_between_calls(change, built):
     assert len(built) == before, "a weight that keeps changing must become an argument"
 
 
+def test_write_through_data_reaches_every_graph():
+    model = Block().eval()
+    fast = compiled(model)
+    for rows in (4, 4, 6, 4):
+        check(fast, model, torch.randn(rows, 32))
+        model.linear.weight.data.add_(torch.randn(32, 32))
+
+
+def test_mode_is_accepted():
+    model = Block().eval()
+    check(torch.compile(model, backend="samewise", mode="reduce-overhead"), model, torch.randn(4, 32))
+
+
+def test_block_without_autocast_is_compiled(built):
+    def model(x):
+        with torch.autocast("cpu", enabled=False):
+            y = x @ x
+        return y + 1
+
+    check(compiled(model), model, torch.randn(4, 4))
+    assert len(built) == 1
+
+
 def test_modules_of_one_class_keep_their_own_weights(built):
     models, x = [Block().eval(), Block().eval()], torch.randn(4, 32)
     for model in models * 2:

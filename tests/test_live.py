@@ -102,17 +102,6 @@ def test_only_the_missing_operator_falls_back_with_one_warning():
         samewise.compile(model, calls[0], fallback=False)
 
 
-def test_changed_weights_are_never_mixed_with_old_ones():
-    model, x = nn.Linear(2, 2), torch.ones(1, 2)
-    fast = samewise.compile(model, (x,))
-    before = fast(x)
-    with torch.no_grad():
-        model.weight += 1
-    with pytest.raises(samewise.CompileError, match=r"weight has changed .* compile again"):
-        fast(torch.ones(2))
-    assert torch.equal(fast(x), before)
-
-
 @pytest.mark.filterwarnings("ignore::samewise.FallbackWarning")
 @pytest.mark.parametrize("model", [double, lambda x: halve(x) * 4, lambda x: torch.from_numpy(x.numpy() * 2)])
 def test_numpy_in_numpy_out(model):

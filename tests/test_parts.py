@@ -79,7 +79,7 @@ class Steering(Looping):
 
 def test_attribute_that_the_caller_sets_reaches_its_layer():
     fast = assert_same_as_eager(Steering(padding=400), *hits(2, 5, 3), fallback=True)
-    assert "scale changes" in fast.fallbacks[1].reason
+    assert len(fast.fallbacks) == 1
 
 
 class Stashing(nn.Module):
@@ -100,7 +100,7 @@ class Peeking(Looping):
 
 def test_attribute_that_a_layer_sets_reaches_its_caller():
     fast = assert_same_as_eager(Peeking(), *hits(2, 5, 3), fallback=True)
-    assert "sets latest" in fast.fallbacks[1].reason
+    assert len(fast.fallbacks) == 1
 
 
 def test_function_has_its_modules_compiled():
@@ -111,13 +111,10 @@ def test_function_has_its_modules_compiled():
     )
 
 
-def test_changed_parameters_are_not_mixed_with_compiled_ones():
-    model = Looping(padding=400)
-    fast = samewise.compile(model, hits(2)[0])
-    with torch.no_grad():
-        model.head.linear.bias += 1
-    with pytest.raises(samewise.CompileError, match="compile again"):
-        fast(*hits(2)[0])
+def test_changed_parameters_reach_the_compiled_layers():
+    calls = hits(2, 3, 2)
+    changes = (lambda model: model.head.linear.bias.add_(1)), (lambda model: model.head.linear.weight.data.neg_())
+    assert_same_as_eager(Looping(padding=400), calls[0], changes[0], calls[1], changes[1], calls[2], fallback=True)
 
 
 def test_another_thread_calls_the_original_layers_meanwhile():

@@ -21,7 +21,7 @@ from samewise.ir.printer import formula
 from samewise.ir.rewriting import symbols
 from samewise.ir.scalars import not_, parts_of
 from samewise.ir.trace import NumberExample, Origin, Slot, Step, TensorExample, Trace
-from samewise.runtime.trees import leaf_names
+from samewise.runtime.effects import output_names
 
 if TYPE_CHECKING:
     from samewise.compiled import Fallback
@@ -117,7 +117,7 @@ def _explain_variant(variant: Variant) -> VariantExplanation:
     domain = domain_of(part for part in checked if own.issuperset(symbols(part)))
     nodes = dict.fromkeys(kernel.node for segment in variant.program.segments for kernel in segment.kernels)
     names = [each.name for each in graph.arguments] + [each.name for each in trace.weights]
-    outputs = zip(leaf_names(variant.recording.result, "result"), graph.results, strict=True)
+    outputs = zip(output_names(variant.recording.result), graph.results, strict=True)
     return VariantExplanation(
         inputs=tuple(_inputs(graph, domain)),
         outputs=tuple(_output(name, result, graph, trace, domain) for name, result in outputs),

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import threading
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -24,12 +25,13 @@ from samewise.capture import (
     rehearse,
     set_generator_states,
 )
-from samewise.capture.carrying import Carrier, Effects, Uncarried
+from samewise.capture.carrying import Carrier, Uncarried
+from samewise.capture.functions import COMPUTES_GRADIENTS
 from samewise.capture.holders import Place
 from samewise.capture.runs import LOCK, survey_of
 from samewise.compiled import CompiledModel, Fallback
 from samewise.errors import CompileError, DeviceFailure, FallbackWarning, Unsupported, located
-from samewise.following.calls import as_arrays, bound, edited_containers, finished
+from samewise.following.calls import Binding, as_arrays, bound, edited_containers, finished
 from samewise.following.situations import Follower, Situation
 from samewise.following.target import Target
 from samewise.ir.graph import Failure
@@ -38,6 +40,7 @@ from samewise.paths import has_late_guard, pinned_count
 from samewise.recording import ModelRaised, Traced, check_against_plain_run, trace_call
 from samewise.runtime.arrays import NUMPY
 from samewise.runtime.device import Stopwatch
+from samewise.runtime.effects import Effects
 from samewise.runtime.engine import Engine
 from samewise.runtime.fallback import RaisedInPyTorch
 from samewise.runtime.program import Miss
@@ -56,7 +59,7 @@ NEEDS_GRADIENTS = Fallback("the whole model", "an argument requires gradients, a
 _MOST_REFUSALS = 3
 _REPEATS = "a tensor is repeated"
 # Code that has one of these names may differentiate, so it must find gradients as its caller left them.
-_DIFFERENTIATING = ("autograd", "backward", "requires_grad_", "requires_grad", "grad")
+_DIFFERENTIATING = ("backward", "grad")
 
 
 class LiveModel(CompiledModel):
@@ -74,7 +77,7 @@ class LiveModel(CompiledModel):
         self._widenings = 0
         self._may_differentiate = False
         # The checks that PyTorch has been seen to raise for, which need no trace the next time.
-        self._confirmed: set[tuple[Variant, int, str]] = set()
+        self._confirmed: weakref.WeakKeyDictionary[Variant, set[tuple[int, str]]] = weakref.WeakKeyDictionary()
         # Those of `_settled` for which only the model's own `forward` runs in PyTorch, and its layers are `_parts`.
         self._split: set[Signature] = set()
         self._parts: Parts | None = None
@@ -165,7 +168,7 @@ class LiveModel(CompiledModel):
 
     def _bound(self, own: Invocation, situation: Situation) -> Invocation:
         call = bound(own, situation)
-        return call.set_apart(_REPEATS) if _has_repeats(call) and self._notices_repeats(call) else call
+        return bound(own.set_apart(_REPEATS), situation) if _has_repeats(call) and self._notices_repeats(call) else call
 
     def _notices_repeats(self, call: Invocation) -> bool:
         """`a is b` cannot be intercepted, so the first call that repeats a tensor is tried both ways in PyTorch."""
@@ -218,12 +221,13 @@ class LiveModel(CompiledModel):
         misses: list[tuple[Variant, Miss]],
         stopwatch: Stopwatch | None,
     ) -> Any:
-        situation, own, _ = call.binding
+        binding: Binding = call.binding
+        situation, own, _ = binding
         if call.random_state is not None:
             set_generator_states(call.random_state)  # Drawing again would favour the paths that are traced.
         checks = [(variant, miss) for variant, miss in misses if miss.reason.failure is Failure.CHECK]
         for failed, miss in checks:
-            if (failed, miss.reason.step, miss.reason.message) in self._confirmed:
+            if (miss.reason.step, miss.reason.message) in self._confirmed.get(failed, ()):
                 raise error_for(miss)
         with self._engine.lock:
             if self._is_eager(call):
@@ -372,7 +376,7 @@ class LiveModel(CompiledModel):
         operands = operands_of(error)
         for variant, miss in checks:
             if miss.reason.error == type(error).__name__:
-                self._confirmed.add((variant, miss.reason.step, miss.reason.message))
+                self._confirmed.setdefault(variant, set()).add((miss.reason.step, miss.reason.message))
                 return error_for(miss, f"PyTorch says: {error}")
         if len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
             error.args = (located(error.args[0], origin_of(error), operands),)
@@ -381,7 +385,8 @@ class LiveModel(CompiledModel):
     def _give_up(self, call: Invocation, refusal: Unsupported) -> None:
         situation, own, _ = call.binding
         self._report([Fallback("the whole model", refusal.reason, refusal.origin)], refusal)
-        self._may_differentiate |= not situation.survey.mentioned.isdisjoint(_DIFFERENTIATING)
+        is_named = not situation.survey.mentioned.isdisjoint(_DIFFERENTIATING)
+        self._may_differentiate |= is_named or refusal.reason.startswith(COMPUTES_GRADIENTS)
         self._refusals[own.signature] += own.signature not in situation.eager
         situation.eager.add(own.signature)
         if self._refusals[own.signature] >= _MOST_REFUSALS or isinstance(refusal, DeviceFailure):

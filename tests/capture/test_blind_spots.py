@@ -78,11 +78,14 @@ class Ramp(nn.Module):
         return x + self.table[: len(x)]
 
 
-def test_a_growing_cache_is_state_only_if_its_start_changes():
-    calls = [(torch.randn(n),) for n in (4, 9, 3, 4)]
-    assert_same_as_eager(Ramp(torch.arange), *calls, variants=1)
-    with pytest.warns(samewise.FallbackWarning, match="differs from a plain run"):
-        assert_same_as_eager(Ramp(lambda n: torch.linspace(0, 1, n)), *calls, fallback=True)
+def test_a_growing_cache_is_carried_and_is_saved_only_if_its_start_stays(tmp_path):
+    calls = [(torch.randn(n),) for n in (4, 9, 3, 4, 12, 5)]
+    assert_same_as_eager(Ramp(torch.arange), *calls, variants=3).save(tmp_path / "ramp.samewise")
+    loaded = samewise.load(tmp_path / "ramp.samewise")
+    assert [loaded(torch.zeros(n)).tolist() for n in (2, 20)] == [[0, 1], list(range(20))]
+    assert_same_as_eager(Ramp(lambda n: torch.linspace(0, 1, n)), *calls, variants=3)
+    with pytest.raises(samewise.CompileError, match="cannot save"):
+        samewise.compile(Ramp(lambda n: torch.linspace(0, 1, n)), calls[0]).save(tmp_path / "stretched.samewise")
 
 
 def test_math_of_a_tensor_needs_no_guard():

@@ -1,6 +1,7 @@
 """Tracing changes nothing, and state that a trace cannot hold is refused."""
 
 import math
+import random
 import threading
 
 import pytest
@@ -64,15 +65,20 @@ def test_code_and_pytorch_are_as_before():
     assert watched() == before
 
 
-def test_other_threads_are_not_told_that_they_are_compiled():
+def test_other_threads_keep_the_usual_python():
     def model(x):
         answers = [torch.compiler.is_compiling()]
-        thread = threading.Thread(target=lambda: answers.append((torch.compiler.is_compiling(), max(2, int(3.5)))))
+        thread = threading.Thread(target=lambda: answers.append((0 <= random.random() < 1, max(2, int(3.5)))))
         thread.start()
         thread.join()
         return answers
 
-    assert replayed(captured(model, torch.ones(1)), torch.ones(1)) == [True, (False, 3)]
+    is_over = threading.Event()
+    threading.Thread(target=is_over.wait).start()
+    try:
+        assert replayed(captured(model, torch.ones(1)), torch.ones(1)) == [False, (True, 3)]
+    finally:
+        is_over.set()
 
 
 def test_a_cache_that_follows_sizes_is_traced_from_its_initial_state():

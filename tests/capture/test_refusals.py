@@ -1,6 +1,7 @@
 """What no trace can hold is refused with its reason, and the model's own errors pass through."""
 
 import contextlib
+import io
 import json
 import random
 
@@ -96,15 +97,16 @@ def difference_of(model):
 
 def test_the_net_catches_a_size_that_left_as_text():
     def model(x):
-        message = str(x.shape[0])
-        return x * len(message)
+        text = io.StringIO()
+        print(x.shape[0], file=text)
+        return x * len(text.getvalue())
 
     assert "(12,): the result differs" in difference_of(model)
 
 
 def test_the_net_catches_a_path_taken_only_in_a_trace():
     assert "(3,): x differs" in difference_of(
-        lambda x: None if torch.compiler.is_compiling() else x.add_(1).dim() and None
+        lambda x: None if torch.is_inference_mode_enabled() else x.add_(1).dim() and None
     )
 
 
@@ -126,7 +128,7 @@ def test_memory_that_was_never_written_is_no_difference():
         return out
 
     assert difference_of(model) is None
-    assert "1 of 3 elements" in difference_of(lambda x: model(x, 5 + torch.compiler.is_compiling()))
+    assert "1 of 3 elements" in difference_of(lambda x: model(x, 5 + torch.is_inference_mode_enabled()))
 
 
 def test_a_seed_that_nothing_draws_from_is_harmless():

@@ -18,6 +18,7 @@ from samewise.capture.holders import END, WHOLE, Elements, Holder, Items, Place,
 from samewise.capture.survey import Survey
 from samewise.capture.symbols import example_of, is_symbolic, is_tensor_or_symbolic
 from samewise.errors import Unsupported
+from samewise.runtime.effects import Effects
 from samewise.runtime.trees import flatten, is_mutable, unflatten, walk
 
 
@@ -37,17 +38,6 @@ class Reference(NamedTuple):
 
     kind: str
     number: str
-
-
-class Effects(NamedTuple):
-    """`stored` has values by the position of a carried place. `edits` has them by the position of a container among
-    the arguments, that of one of its holders, and a key. `shared` are the new containers that occur more than once.
-    """
-
-    result: Any
-    stored: dict[int, Any]
-    edits: dict[tuple[int, int, Any], Any]
-    shared: tuple[Any, ...]
 
 
 def keywords_for(carried: Sequence[Place]) -> dict[str, int]:
@@ -107,7 +97,7 @@ class Carrier:
             return self.model(*args, **own)
         containers = containers_in([*args, *kwargs.values()])
         holders = {(k, j): each for k, value in enumerate(containers) for j, each in enumerate(_holders_of(value))}
-        contents = {position: holder.read() for position, holder in holders.items()}
+        contents = {path: holder.read() for path, holder in holders.items()}
         actual = [holder.get(key) for holder, key in self.carried]
         given = {position: _resolved(kwargs[name], self._known) for name, position in self._keywords.items()}
         try:
@@ -116,25 +106,26 @@ class Carrier:
             result = self.model(*args, **own)
             now = [holder.get(key) for holder, key in self.carried]
             self._stored.update((k, None) for k, value in enumerate(now) if not is_same(given.get(k, ()), value))
-            for position, holder in holders.items():
-                for key in holder.changes(contents[position], holder.read()):
+            for path, holder in holders.items():
+                for key in holder.changes(contents[path], holder.read()):
                     if not can_be_set(Place(holder, key)):
                         raise Unsupported("the model changes the order or the kind of keys of an argument")
-                    self._edited[(*position, _plain(key))] = None
+                    self._edited[(*path, _plain(key))] = None
             if not self._stored and not self._edited:
                 return result
             edits = {(k, j, key): holders[k, j].get(key) for k, j, key in self._edited}
-            return self._encoded(Effects(result, {k: now[k] for k in self._stored}, edits, ()), containers)
+            stored = {(k, self.carried[k].name): now[k] for k in self._stored}
+            return self._encoded(Effects(result, stored, edits, ()), containers)
         finally:
-            for position, holder in holders.items():
-                holder.restore(contents[position])
+            for path, holder in holders.items():
+                holder.restore(contents[path])
             for (holder, key), value in zip(self.carried, actual, strict=True):
                 holder.set(WHOLE if key is END else key, value)
 
     def _encoded(self, effects: Effects, containers: Sequence[Any]) -> Effects:
         references = {id(each): Reference("arguments", str(k)) for k, each in enumerate(containers)}
         seen: set[int] = set()
-        shared = []
+        shared: list[Any] = []
 
         def is_referred_to(value: Any) -> bool:
             if id(value) not in references and _is_container(value):
@@ -160,7 +151,7 @@ def apply_effects(effects: Effects, carried: Sequence[Place], containers: Sequen
     result, stored, edits = _resolved(effects[:3], known, containers, effects.shared)
     for (number, position, key), value in edits.items():
         _holders_of(containers[number])[position].set(key, value)
-    for position, value in stored.items():
+    for (position, _), value in stored.items():
         carried[position].holder.set(carried[position].key, value)
     return result
 

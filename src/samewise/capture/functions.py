@@ -22,12 +22,13 @@ from samewise.capture.symbols import pinned, wrap
 aten = torch.ops.aten
 Tensor = torch.Tensor
 
+COMPUTES_GRADIENTS = "the model computes gradients"
 # Each element of `tolist` takes two steps. Beyond this many, PyTorch is the better place for the model.
 _LONGEST_LIST = 4096
 _ESCAPES = {
     **dict.fromkeys(("numpy", "__array__"), "the values of a tensor go to NumPy"),
     **dict.fromkeys(("apply_", "map_", "map2_"), "a Python function is applied to each element of a tensor"),
-    **dict.fromkeys(("backward", "grad"), "the model computes gradients"),
+    **dict.fromkeys(("backward", "grad"), COMPUTES_GRADIENTS),
     **dict.fromkeys(
         ("data_ptr", "const_data_ptr", "untyped_storage", "storage", "is_set_to", "__dlpack__", "__reduce_ex__"),
         "the model reaches for the memory of a tensor",

@@ -180,7 +180,7 @@ class Members(_Named):
 
 class Slots(_Named):
     def set(self, key: Any, value: Any) -> None:
-        slot = slots_of(type(self.owner))[key]
+        slot = slots_of(self.owner.__class__)[key]
         if value is not ABSENT:
             slot.__set__(self.owner, value)
         elif self.get(key) is not ABSENT:
@@ -188,7 +188,7 @@ class Slots(_Named):
 
     def _read(self) -> Contents:
         contents = {}
-        for name, slot in slots_of(type(self.owner)).items():
+        for name, slot in slots_of(self.owner.__class__).items():
             with contextlib.suppress(AttributeError):
                 contents[name] = slot.__get__(self.owner)
         return contents
@@ -311,7 +311,8 @@ def container_of(value: Any, name: str) -> Holder | None:
 
 
 def attributes_of(value: Any, name: str) -> list[Holder]:
-    holders: list[Holder] = [Slots(name, value)] if slots_of(type(value)) else []
+    cls: Any = type(value)
+    holders: list[Holder] = [Slots(name, value)] if slots_of(cls) else []
     with contextlib.suppress(AttributeError):
         if isinstance(attributes := object.__getattribute__(value, "__dict__"), dict):
             holders.append(Attributes(name, attributes))

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from samewise.capture.origins import is_installed
+from samewise.capture.origins import is_installed, is_machinery
 from samewise.capture.recorder import Recorder
 from samewise.capture.symbols import is_symbolic, is_tensor_or_symbolic
 from samewise.runtime.trees import flatten
@@ -29,7 +29,7 @@ def calls_diverted(divert: Callable[[Any], Callable[..., Any]]) -> Iterator[None
     diverted = divert(_CALL)
 
     def call(cached: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_left = str(cached.__module__).startswith(_LEFT_ALONE) or not hasattr(cached.__wrapped__, "__code__")
+        is_left = str(getattr(cached, "__module__", "")).startswith(_LEFT_ALONE)
         return (_CALL if is_left else diverted)(cached, *args, **kwargs)
 
     outer = vars(MEMOISED)["__call__"]
@@ -52,7 +52,12 @@ def _set_call(call: object) -> None:
 
 
 def is_users(cached: Any) -> bool:
-    return not is_installed(cached.__wrapped__.__code__.co_filename)
+    code = getattr(cached.__wrapped__, "__code__", None)
+    return code is None or not (is_installed(code.co_filename) or is_machinery(code.co_filename))
+
+
+def name_of(cached: Any) -> str:
+    return f"{getattr(cached, '__name__', 'a memoised function')}()"
 
 
 def is_traced(arguments: Any, recorder: Recorder) -> bool:
@@ -67,8 +72,8 @@ def look_through(cached: Any, args: tuple[Any, ...], kwargs: dict[str, Any], rec
     try:
         result = cached.__wrapped__(*args, **kwargs)
         if recorder.has_drawn:
-            recorder.refuse(f"{cached.__name__} keeps random numbers for each of its arguments")
-        recorder.protect(flatten(result, torch.is_tensor)[0], f"a tensor that {cached.__name__} keeps is written")
+            recorder.refuse(f"{name_of(cached)} keeps random numbers for each of its arguments")
+        recorder.protect(flatten(result, torch.is_tensor)[0], f"a tensor that {name_of(cached)} keeps is written")
     finally:
         recorder.has_drawn |= had_drawn
     return result

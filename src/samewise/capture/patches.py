@@ -27,8 +27,8 @@ from samewise.errors import Unsupported
 
 FOREIGN_DRAW = "the model draws random numbers from Python or NumPy"
 
+_HANDS_OVER = "the model hands work to another thread"
 _HANDOVERS = (
-    (threading.Thread, "start"),
     (ThreadPoolExecutor, "submit"),
     (ProcessPoolExecutor, "submit"),
     (queue.Queue, "put"),
@@ -92,7 +92,7 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
         nonlocal is_active
         if memoised.is_traced((args, kwargs), recorder):
             with private.unobserved():
-                survey.extend(cached, cached.__name__, is_watched=False)
+                survey.extend(cached, memoised.name_of(cached), is_watched=False)
             install_stand_ins()
             return memoised.look_through(cached, args, kwargs, recorder)
         # What the cache keeps must be what eager would leave there.
@@ -100,11 +100,19 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
         try:
             with torch.inference_mode(False), torch.no_grad(), private.unobserved():
                 result = original(cached, *args, **kwargs)
-                survey.extend(result, f"{cached.__name__}()", memoised.is_users(cached))
+                survey.extend(result, memoised.name_of(cached), memoised.is_users(cached))
         finally:
             is_active = True
         install_stand_ins()
         return result
+
+    def start_thread(original: Any, worker: threading.Thread) -> None:
+        """One that can reach no tensor, such as that of a progress bar, does none of the model's work."""
+        with private.unobserved():
+            has_tensors = bool(Survey((worker, vars(worker))).tensors)
+        if has_tensors:
+            recorder.refuse(_HANDS_OVER)
+        original(worker)
 
     def refusing(reason: str) -> Callable[..., Any]:
         return lambda *_, **__: recorder.refuse(reason)
@@ -114,7 +122,8 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
         undo.callback(survey.recall_escapes)
         undo.enter_context(memoised.calls_diverted(lambda call: on_this_thread(call, call_memoised)))
         for owner, name in _HANDOVERS:
-            swap(owner, name, refusing("the model hands work to another thread"))
+            swap(owner, name, refusing(_HANDS_OVER))
+        swap(threading.Thread, "start", start_thread)
         for generators in (random, np.random):
             for name in _drawing_functions(generators):
                 swap(generators, name, refusing(FOREIGN_DRAW))

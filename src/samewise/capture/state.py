@@ -42,6 +42,8 @@ def refuse_state(first: TracedRun, survey: Survey, run_again: Callable[[], Trace
     kept = [(name, leaf) for name, value in changes.items() for leaf in flatten(value, is_tensor_or_symbolic)[0]]
     after_first = {name: snapshot(value) for name, value in changes.items()}
     first_result = snapshot(unflatten(first.result, first.outputs))
+    for name, value in changes.items():
+        survey.extend(value, name)
     second = run_again()
 
     after_second = {place.name: snapshot(value) for place, value in survey.changes()}

@@ -47,7 +47,15 @@ _IMPLICIT_METHODS = (
 # The parts of Python and PyTorch whose objects hold a user's settings or tensors.
 _HOLDING_PACKAGES = ("argparse", "collections", "functools", "types", "torch.nn.", "torch.distributions.")
 # Each of these is no more than the objects that it refers to.
-_WRAPPERS = (staticmethod, classmethod, property, MappingProxyType, type({}.values()), type({}.items()), slice)
+_WRAPPERS: tuple[type, ...] = (
+    staticmethod,
+    classmethod,
+    property,
+    MappingProxyType,
+    type({}.values()),
+    type({}.items()),
+    slice,
+)
 
 
 class Survey:

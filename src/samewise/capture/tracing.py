@@ -10,6 +10,7 @@ import torch
 
 from samewise.capture import private
 from samewise.capture.carrying import Carrier, Uncarried, ask_to_carry
+from samewise.capture.functions import COMPUTES_GRADIENTS
 from samewise.capture.marks import copy_leaves
 from samewise.capture.origins import origin_of
 from samewise.capture.recorder import objection_to
@@ -96,9 +97,27 @@ def _check_modules(survey: Survey) -> None:
 
 def _blame(error: Exception, model: Model, structure: Structure, leaves: Sequence[Any], survey: Survey) -> Exception:
     """What to raise for an error in a traced run. A plain run tells whether it is the model's own."""
-    with tensors_kept(survey, ()):
-        try:
+    try:
+        with tensors_kept(survey, ()):
             run_plain(model, structure, copy_leaves(leaves))
-        except Exception as own:
-            return error if type(own) is type(error) else own
+    except Exception as own:
+        survey.restore()
+        if torch.is_grad_enabled() and _runs_with_gradients(model, structure, leaves, survey):
+            return Unsupported(COMPUTES_GRADIENTS, origin_of(own))
+        return error if type(own) is type(error) else own
     return Unsupported(f"the model raises {error!r} only while it is traced", origin_of(error))
+
+
+def _runs_with_gradients(model: Model, structure: Structure, leaves: Sequence[Any], survey: Survey) -> bool:
+    gradients = [(x, x.grad) for x in survey.tensors if x.requires_grad and x.is_leaf]
+    try:
+        for tensor, _ in gradients:
+            tensor.grad = None
+        with tensors_kept(survey, ()), torch.enable_grad():
+            run_plain(model, structure, copy_leaves(leaves))
+    except Exception:
+        return False
+    finally:
+        for tensor, gradient in gradients:
+            tensor.grad = gradient
+    return True

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from samewise.capture.carrying import Effects, apply_effects, containers_in, value_at
+from samewise.capture.carrying import apply_effects, containers_in, value_at
 from samewise.errors import Unsupported
 from samewise.following.situations import Situation
 from samewise.runtime.arrays import NUMPY, torch_arrays
+from samewise.runtime.effects import fields_of
 from samewise.runtime.signatures import Invocation, as_tensors, is_leaf, kind_of_leaf
 from samewise.runtime.trees import Structure, flatten, unflatten
 
@@ -50,7 +51,7 @@ def edited_containers(binding: Binding, result: Structure) -> list[Any]:
     args, kwargs = binding.own.arguments
     containers = containers_in([*args, *(kwargs[name] for name in sorted(kwargs)), *binding.values])
     # A trace has a copy of its own for each way to a container.
-    if result.children[Effects._fields.index("edits")].children and (
+    if fields_of(result).edits.children and (
         len(set(map(id, containers))) < len(containers)
         or any(binding.situation.survey.name_of(each) is not None for each in containers)
     ):

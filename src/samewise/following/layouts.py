@@ -86,7 +86,7 @@ class _TensorLayout(NamedTuple):
     geometry: tuple[int, ...]
     counter: int
     memory: int
-    count: int
+    writes: int
 
 
 @functools.cache
@@ -140,5 +140,5 @@ def rows_of_tensor(tensor: torch.Tensor, with_writes: bool) -> list[Row] | None:
     if with_writes:
         rows.append(as_it_is(private.storage_of(tensor) + layout.memory))
         if counter := read(start + layout.counter):
-            rows.append((counter + layout.count, 0xFFFFFFFF, read(counter + layout.count) & 0xFFFFFFFF))
+            rows.append((counter + layout.writes, 0xFFFFFFFF, read(counter + layout.writes) & 0xFFFFFFFF))
     return rows

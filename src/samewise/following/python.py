@@ -10,7 +10,7 @@ from samewise.capture import private
 from samewise.capture.holders import Attributes, Contents, Globals, Holder, Items, Place
 from samewise.capture.survey import Survey
 from samewise.following.layouts import Row, rows_of, version_word
-from samewise.following.words import ALL_BITS, EXPECTED, Words, read
+from samewise.following.words import ADDRESS, ALL_BITS, EXPECTED, Words, read
 
 
 class Change(NamedTuple):
@@ -77,7 +77,7 @@ class PythonWatch:
                 return False
             # A dict has been written, perhaps at a key that does not matter.
             holder, contents = owners[row]
-            version = read(int(words.rows[row, 0]))
+            version = read(int(words.rows[row, ADDRESS]))
             if holder.changes(contents, holder.read()):
                 return False
             words.rows[row, EXPECTED] = version

@@ -18,7 +18,6 @@ from samewise.capture.survey import Survey
 from samewise.errors import Unsupported
 from samewise.following.python import Change, PythonWatch
 from samewise.following.weights import WeightWatch
-from samewise.ir.trace import Trace
 from samewise.runtime.engine import Engine
 from samewise.runtime.signatures import Signature, is_leaf
 from samewise.runtime.trees import flatten, walk
@@ -73,6 +72,8 @@ class Follower:
         # Whether it has ever left variants behind.
         self.has_moved = False
         self._earlier: list[Situation] = []
+        # While set, the watches may hold again though the variants are still the old ones.
+        self._is_busy = False
         self._calls = self._calls_at_refolding = self._calls_at_change = 0
         self._changed: set[Hashable] = set()
         self._short_lives: Counter[Hashable] = Counter()
@@ -80,12 +81,16 @@ class Follower:
     def situation(self) -> Situation:
         self._calls += 1
         situation = self.latest
-        if situation is not None and situation.watch.holds() and self.weights.holds():
+        if situation is not None and situation.watch.holds() and self.weights.holds() and not self._is_busy:
             return situation
         # A trace on another thread changes the model for a while.
         with self._engine.lock, LOCK:
-            self._follow_weights()
-            return self._follow_python()
+            self._is_busy = True
+            try:
+                self._follow_weights()
+                return self._follow_python()
+            finally:
+                self._is_busy = False
 
     def carry(self, situation: Situation, places: Sequence[Place], survey: Callable[[Sequence[Place]], Survey]) -> None:
         """Replaces a situation by one that carries these places too. `survey` reaches as far as the call does."""
@@ -99,6 +104,7 @@ class Follower:
 
     def note(self, situation: Situation, survey: Survey, folded: Sequence[torch.Tensor]) -> None:
         """Watches all that a new trace has reached. Call it before the weights are folded."""
+        situation.survey.mentioned.update(survey.mentioned)
         situation.watch.add(survey)
         self.note_weights(survey, folded)
 
@@ -107,13 +113,12 @@ class Follower:
         counts = (getattr(each, "num_batches_tracked", None) for each in survey.modules if _is_norm(each))
         self.weights.add(survey.tensors, [*folded, *(each for each in counts if each is not None and not each.is_cpu)])
         self.before_folding()
-        _ledgers[self._engine].add((), folded)
 
     def before_folding(self) -> None:
         """The store knows a weight by its address, and another model of this engine may have put it there."""
-        ledger = _ledgers.setdefault(self._engine, WeightWatch())
-        if any(ledger.changes()):
-            self._engine.forget_weights()
+        if self._engine in _ledgers and any(_ledgers[self._engine].changes()):
+            self._forget_folded()
+        _ledgers.setdefault(self._engine, WeightWatch()).add((), self.weights.folded)
 
     def release(self, tensor: torch.Tensor) -> None:
         """A weight that a trace writes is state from now on, so no earlier variant may have taken it as fixed."""
@@ -141,10 +146,8 @@ class Follower:
     def _refold(self, situation: Situation, rewritten: Sequence[torch.Tensor]) -> None:
         """The traces still hold, so they are only lowered again. Kernels are known by their text, and are reused."""
         self._earlier = []
-        self._engine.forget_weights()
-        _ledgers[self._engine] = WeightWatch()
-        _ledgers[self._engine].add((), self.weights.folded)
-        # Until the new ones stand, a call on another thread finds no variant, and waits for the lock.
+        self._forget_folded()
+        self.before_folding()
         outdated, changed = dict(situation.variants), set(map(id, rewritten))
         situation.variants.clear()
         situation.eager.clear()
@@ -194,6 +197,9 @@ class Follower:
         """Lets go of all weights, so that those which the model has dropped are freed."""
         self._earlier, self.latest, self.has_moved = [], situation, True
         self.weights.forget(situation.survey.tensors)
+        self._forget_folded()
+
+    def _forget_folded(self) -> None:
         self._engine.forget_weights()
         _ledgers.pop(self._engine, None)
 
@@ -231,7 +237,7 @@ def _is_input(place: Place, value: Any, survey: Survey) -> bool:
 
 def _python_reads(recording: Recording, changed: set[int]) -> bool:
     """Whether the model's Python got a number that comes from these weights alone."""
-    trace: Trace = recording.trace
+    trace = recording.trace
     pairs = zip(trace.weights, recording.weights, strict=True)
     following = slots_that_follow(trace, {weight.example.slot for weight, tensor in pairs if id(tensor) in changed})
     given = slots_that_follow(trace, {each.example.slot for each in trace.inputs})

@@ -7,13 +7,17 @@ import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from samewise.runtime.signatures import Invocation, Signature
 
-_ORDER = "keywords in the order"
+
+class _Order(NamedTuple):
+    """Marks a signature whose keywords come in another order than usual."""
+
+    names: tuple[str, ...]
 
 
 class Target:
@@ -59,10 +63,11 @@ class Target:
         usual = self._orders.setdefault(call.signature[0].children[1].detail, order)
         if order == usual or self._loose(order) == self._loose(usual):
             return call
-        return call.set_apart((_ORDER, *order))
+        return call.set_apart(_Order(order))
 
     def order_of(self, own: Signature) -> tuple[str, ...]:
-        marked = (kind[1:] for kind in own[1] if type(kind) is tuple and kind[0] == _ORDER)
+        kinds: tuple[Any, ...] = own[1]
+        marked = (kind.names for kind in kinds if isinstance(kind, _Order))
         names: tuple[str, ...] = own[0].children[1].detail
         return next(marked, self._orders.get(names, names))
 

@@ -167,5 +167,5 @@ def _sample(tensor: torch.Tensor) -> _Rows:
     below, above = (np.clip(n, 0, 7).astype(np.uint64) * np.uint64(8) for n in (first - words, words + 8 - end))
     masks = (np.uint64(ALL_BITS) << below) & (np.uint64(ALL_BITS) >> above)
     lowest = start // 8 * 8
-    memory = np.frombuffer((ctypes.c_uint64 * ((start + span - lowest + 7) // 8)).from_address(lowest), np.uint64)
+    memory = np.ctypeslib.as_array((ctypes.c_uint64 * ((start + span - lowest + 7) // 8)).from_address(lowest))
     return np.stack([words.astype(np.uint64), masks, memory[(words - lowest) // 8] & masks], axis=-1)

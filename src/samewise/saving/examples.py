@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from samewise.capture.carrying import Effects
 from samewise.capture.marks import copy_leaves
 from samewise.capture.replay import slots_read_by
 from samewise.capture.state import slots_that_follow
 from samewise.ir.trace import TensorExample
+from samewise.runtime.effects import fields_of
 from samewise.runtime.signatures import Invocation, Signature, as_tensors, is_array
-from samewise.runtime.trees import Structure, leaf_names
+from samewise.runtime.trees import leaf_names
 from samewise.runtime.variant import Variant
 
 if TYPE_CHECKING:
@@ -73,31 +73,27 @@ class Examples:
 
 def _outline(tensor: torch.Tensor) -> Outline:
     axes = range(tensor.dim())
-    order = axes if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride(axis))
+    order = axes if tensor.is_contiguous() else sorted(axes, key=lambda axis: -tensor.stride()[axis])
     return Outline(tuple(tensor.shape), tuple(order), tensor.dtype, str(tensor.device))
 
 
 def _reads(variant: Variant, situation: Situation) -> frozenset[str]:
     trace = variant.recording.trace
     used = {slot for step in trace.steps for slot in slots_read_by(step)}
-    result: Structure = variant.recording.result
-    used.update(trace.outputs[: len(leaf_names(result.children[0] if result.cls is Effects else result))])
+    used.update(trace.outputs[: len(leaf_names(fields_of(variant.recording.result).result))])
     names = [each.name for each in trace.inputs if each.example.slot in used]
     read = (k for keyword, k in situation.keywords.items() if any(name.startswith(keyword) for name in names))
     return frozenset(situation.carried[k].name for k in read)
 
 
 def _fills(variant: Variant, situation: Situation) -> frozenset[str]:
-    trace, effects = variant.recording.trace, variant.recording.result
-    if effects.cls is not Effects:
-        return frozenset()
+    trace, (result, stored, *_) = variant.recording.trace, fields_of(variant.recording.result)
     given = (each for each in trace.inputs if not each.name.startswith(tuple(situation.keywords)))
     following = slots_that_follow(
         trace, {each.example.slot for each in given if isinstance(each.example, TensorExample)}
     )
-    result, stored, *_ = effects.children
     outputs = iter(trace.outputs[len(leaf_names(result)) :])
     slots = {
         k: [next(outputs) for _ in leaf_names(value)] for k, value in zip(stored.detail, stored.children, strict=True)
     }
-    return frozenset(situation.carried[k].name for k, each in slots.items() if following.intersection(each))
+    return frozenset(name for (_, name), each in slots.items() if following.intersection(each))

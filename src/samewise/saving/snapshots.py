@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from samewise.capture.carrying import Carrier, Effects
+from samewise.capture.carrying import Carrier
 from samewise.errors import CompileError, Unsupported, located
 from samewise.merging import take_one_path
 from samewise.recording import ModelRaised, check_against_plain_run, trace_call
+from samewise.runtime.effects import Effects
 from samewise.runtime.signatures import Signature
 from samewise.runtime.variant import Variant
 
