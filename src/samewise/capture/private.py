@@ -66,7 +66,7 @@ UPDATES_STATISTICS = {
     "instance_norm": "use_input_stats",
 }
 # Modules whose Python functions may run with the function mode off, because they read no sizes.
-SIZE_BLIND_MODULES = ("torch", "torch._tensor", "torch.nn.init")
+SIZE_BLIND_MODULES = ("torch", "torch._tensor", "torch.nn.init", "torch.amp.autocast_mode")
 # Methods and properties that hand out a tensor's memory.
 MEMORY_ACCESSORS = ("_typed_storage", "_cdata", "_base")
 

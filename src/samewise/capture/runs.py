@@ -92,7 +92,7 @@ def run_traced(model: Model, structure: Structure, leaves: Sequence[Any], survey
         finally:
             if recorder.refusal is not None:
                 raise recorder.refusal
-        if random_state is not None and foreign_random_state() != random_state:
+        if random_state is not None and foreign_random_state() not in (random_state, None):
             raise Unsupported(FOREIGN_DRAW)
         _refuse_changed_arguments(model, arguments_before, flatten((args, kwargs), is_tensor_or_symbolic))
         outputs, result_structure = flatten(result, is_tensor_or_symbolic)

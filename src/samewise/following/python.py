@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import itertools
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from samewise.capture import private
-from samewise.capture.holders import Attributes, Contents, Globals, Holder, Items, Place
+from samewise.capture.holders import ABSENT, WHOLE, Attributes, Contents, Globals, Holder, Items, Place, Variable
 from samewise.capture.survey import Survey
 from samewise.following.layouts import Row, rows_of, version_word
 from samewise.following.words import ADDRESS, ALL_BITS, EXPECTED, Words, read
+
+_Entry: TypeAlias = "tuple[Holder, Contents]"
+_values_of, _setting_of = operator.methodcaller("values"), operator.methodcaller("get", ABSENT)
 
 
 class Change(NamedTuple):
@@ -18,43 +21,62 @@ class Change(NamedTuple):
     value: Any
 
 
-class _Dicts:
-    """Compares many dicts at once, where they have no versions."""
+class _Polled:
+    """Compares the holders that have no rows, with few steps of Python for each kind that a model may have many of."""
 
-    def __init__(self, entries: list[tuple[Holder, Contents]]) -> None:
-        self._owners = [holder.owner for holder, _ in entries]
-        self._lengths = [len(contents) for _, contents in entries]
-        self._filled = [holder.owner for holder, contents in entries if contents]
-        self._keys = [key for _, contents in entries for key in contents]
-        self._values = [value for _, contents in entries for value in contents.values()]
+    def __init__(self, entries: list[_Entry]) -> None:
+        dicts, sets, variables, self._others = [], [], [], []
+        for entry in entries:
+            holder, contents = entry
+            is_whole = not holder.skipped and type(holder.owner).__module__ in ("builtins", "collections")
+            if is_whole and type(holder) in (Items, Attributes):
+                dicts.append(entry)
+            elif is_whole and type(holder.owner) is set:
+                sets.append(entry)
+            elif isinstance(holder, Variable) and not holder.changes(contents, holder.read()):
+                variables.append(holder.owner)
+            else:
+                self._others.append(entry)
+        self._dicts, self._lengths = [holder.owner for holder, _ in dicts], [len(contents) for _, contents in dicts]
+        self._filled = [holder.owner for holder, contents in dicts if contents]
+        self._keys = [key for _, contents in dicts for key in contents]
+        self._values = [value for _, contents in dicts for value in contents.values()]
+        self._sets, self._members = [holder.owner for holder, _ in sets], [contents[WHOLE] for _, contents in sets]
+        self._variables, self._settings = variables, list(map(_setting_of, variables))
 
     def are_the_same(self) -> bool:
+        for holder, contents in self._others:
+            if holder.changes(contents, holder.read()):
+                return False
+        return (
+            self._sets == self._members
+            and all(map(operator.is_, map(_setting_of, self._variables), self._settings))
+            and (not self._dicts or self._dicts_are_the_same())
+        )
+
+    def _dicts_are_the_same(self) -> bool:
         values = itertools.chain.from_iterable(map(_values_of, self._filled))
         return (
-            list(map(len, self._owners)) == self._lengths
+            list(map(len, self._dicts)) == self._lengths
             and all(map(operator.is_, values, self._values))
             and all(map(operator.is_, itertools.chain.from_iterable(self._filled), self._keys))
         )
 
 
-_values_of = operator.methodcaller("values")
-
-
 class _Tables(NamedTuple):
-    """`owners` has the entry of each row, and the first `versions` rows are those of dicts. The rest have no rows."""
+    """`owners` has the entry of each row, and the first `versions` rows are those of dicts."""
 
     words: Words
-    owners: list[tuple[Holder, Contents]]
+    owners: list[_Entry]
     versions: int
-    dicts: _Dicts | None
-    others: list[tuple[Holder, Contents]]
+    polled: _Polled | None
 
 
 class PythonWatch:
     """Holds the holders of surveys, with what they held. Only `holds` may be called without a lock."""
 
     def __init__(self, survey: Survey) -> None:
-        self._entries: dict[tuple[int, type], tuple[Holder, Contents]] = {}
+        self._entries: dict[tuple[int, type], _Entry] = {}
         self.add(survey)
 
     def add(self, survey: Survey) -> None:
@@ -70,7 +92,7 @@ class PythonWatch:
 
     def holds(self) -> bool:
         """If not, `changes` has the last word."""
-        words, owners, versions, dicts, others = self._tables
+        words, owners, versions, polled = self._tables
         row = words.first_change()
         while row is not None:
             if row >= versions:
@@ -82,10 +104,7 @@ class PythonWatch:
                 return False
             words.rows[row, EXPECTED] = version
             row = words.first_change(row + 1)
-        for holder, contents in others:
-            if holder.changes(contents, holder.read()):
-                return False
-        return dicts is None or dicts.are_the_same()
+        return polled is None or polled.are_the_same()
 
     def changes(self) -> list[Change]:
         """If there are none, `holds` is true again: an object may have given way to an equal one."""
@@ -101,9 +120,9 @@ class PythonWatch:
         return changes
 
     def _tabulate(self) -> _Tables:
-        versioned: list[tuple[Row, tuple[Holder, Contents]]] = []
-        exact: list[tuple[Row, tuple[Holder, Contents]]] = []
-        dicts, others = [], []
+        versioned: list[tuple[Row, _Entry]] = []
+        exact: list[tuple[Row, _Entry]] = []
+        others = []
         for entry in self._entries.values():
             holder, contents = entry
             if (address := version_word(holder)) is not None:
@@ -111,14 +130,8 @@ class PythonWatch:
                 versioned.append(((address, ALL_BITS, ALL_BITS), entry))
             elif (rows := rows_of(holder, contents)) is not None:
                 exact += [(row, entry) for row in rows]
-            elif type(holder) in (Items, Attributes) and not holder.skipped and _is_builtin(holder.owner):
-                dicts.append(entry)
             else:
                 others.append(entry)
         every = versioned + exact
         words, owners = Words([row for row, _ in every]), [entry for _, entry in every]
-        return _Tables(words, owners, len(versioned), _Dicts(dicts) if dicts else None, others)
-
-
-def _is_builtin(owner: object) -> bool:
-    return type(owner).__module__ in ("builtins", "collections")
+        return _Tables(words, owners, len(versioned), _Polled(others) if others else None)
