@@ -24,8 +24,8 @@ def compile(
 ) -> CompiledModel:
     """Compiles a module or a function, for every size of its inputs.
 
-    The model is run on copies of the example, `model(*example_inputs, **example_kwargs)`; neither is changed, and the
-    weights are read once. If PyTorch rejects the example, its error is raised.
+    The model is run on copies of the example, `model(*example_inputs, **example_kwargs)`; neither is changed. If
+    PyTorch rejects the example, its error is raised. Each call then gives what the model would give at that moment.
 
     What samewise cannot compile runs in PyTorch, with one `FallbackWarning`; with `fallback=False` it is a
     `CompileError`. `target` is "avx512", "avx2" or "neon", by default the best that this CPU has. A model whose

@@ -29,9 +29,10 @@ from samewise.capture.carrying import Carrier, Uncarried
 from samewise.capture.functions import COMPUTES_GRADIENTS
 from samewise.capture.holders import Place
 from samewise.capture.runs import LOCK, survey_of
+from samewise.capture.survey import Proxy
 from samewise.compiled import CompiledModel, Fallback
 from samewise.errors import CompileError, DeviceFailure, FallbackWarning, Unsupported, located
-from samewise.following.calls import Binding, as_arrays, bound, edited_containers, finished
+from samewise.following.calls import Binding, as_arrays, bound, edited_containers, finished, require_apart
 from samewise.following.situations import Follower, Situation
 from samewise.following.target import Target
 from samewise.ir.graph import Failure
@@ -62,7 +63,7 @@ _REPEATS = "a tensor is repeated"
 _DIFFERENTIATING = ("backward", "grad")
 
 
-class LiveModel(CompiledModel):
+class LiveModel(CompiledModel, Proxy):
     """A call is the caller's `own` until it is bound to a situation, which adds the carried places to it."""
 
     def __init__(self, model: Callable[..., Any], engine: Engine, may_fall_back: bool) -> None:
@@ -83,9 +84,21 @@ class LiveModel(CompiledModel):
         self._parts: Parts | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._target.running and threading.get_ident() in self._target.running:
-            return self._target.forward(*args, **kwargs)
+        target = self._target
+        if target.running and threading.get_ident() in target.running:
+            return target.forward(*args, **kwargs)
+        if target.recording and threading.get_ident() in target.recording:
+            with target.entered():
+                return target.callable_for(self)(*args, **kwargs)
         return self._invoke(self._describe(args, kwargs))
+
+    def _originals(self) -> tuple[object, ...]:
+        return self._target.model, self._target.forward
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Where `inspect.signature` looks, for a library that asks what a `forward` takes."""
+        return self._target.forward
 
     def __copy__(self) -> LiveModel:
         """Another compiled model of the same original."""
@@ -176,7 +189,7 @@ class LiveModel(CompiledModel):
         if repeats.get(key) is None:
             if call.given is None or len(set(key[1])) == len(key[1]) or self._is_eager(call):
                 return False
-            with self._engine.lock, self._target.entered():
+            with self._engine.lock, self._target.entered(to_record=True):
                 try:
                     written = self._follower.weights.released
                     repeats[key] = notices_repeats(self._carrier(call), call.signature[0], call.leaves, written)
@@ -206,6 +219,8 @@ class LiveModel(CompiledModel):
         stopwatch: Stopwatch | None,
         progress: Progress | None = None,
     ) -> Any:
+        if call.binding.values and variant.program.graph.writes:
+            require_apart(variant, inputs, len(call.leaves) - len(call.binding.own.leaves))
         result = variant.recording.result
         containers = edited_containers(call.binding, result) if result.cls is Effects else None
         return finished(call, super()._run(variant, inputs, call, stopwatch, progress), containers)
@@ -304,7 +319,7 @@ class LiveModel(CompiledModel):
         return Carrier(model, situation.carried, situation.survey, order, stores=True)
 
     def _rehearse(self, call: Invocation) -> None:
-        with self._target.entered():
+        with self._target.entered(to_record=True):
             rehearse(self._carrier(call), call.signature[0], as_tensors(call.leaves), self._follower.weights.released)
 
     def _merged(self, others: Sequence[Variant], new: Variant) -> tuple[Variant | None, Variant]:
@@ -344,7 +359,7 @@ class LiveModel(CompiledModel):
         if follower.restless is not None and self._may_fall_back:
             self._settled.add(call.binding.own.signature)
             raise Unsupported(f"{follower.restless} keeps changing, and each change takes a new trace")
-        with self._target.entered():
+        with self._target.entered(to_record=True):
             leaves = as_tensors(call.leaves)
             traced = trace_call(self._carrier(call), call.signature, leaves, fixed, follower.weights.released)
             if self._may_fall_back:

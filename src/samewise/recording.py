@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from samewise.capture import Capture, capture, find_difference
-from samewise.capture.carrying import Carrier, Uncarried, is_log
+from samewise.capture.carrying import Carrier, Uncarried
 from samewise.capture.holders import END, WHOLE, Place
+from samewise.capture.logs import is_log
 from samewise.capture.runs import LOCK, survey_of
 from samewise.capture.survey import Survey
 from samewise.errors import Unsupported

@@ -88,7 +88,28 @@ def takes_and_gives_back(self, x):
     return x * 1
 
 
+def switches(self, x):
+    self.first, self.second = getattr(self, "second", self.kept[1]), getattr(self, "first", self.kept[0])
+    self.first.add_(1)
+    return x + self.kept[0]
+
+
+class Scaler:
+    def __init__(self, scale):
+        self.scale = scale
+
+    def __call__(self, x):
+        return x * self.scale
+
+
+def sets_up(self, x):
+    self.kept = self.kept or Scaler(len(x))
+    return self.kept(x)
+
+
 STATEFUL = {
+    switches: (torch.zeros(3), torch.zeros(3)),
+    sets_up: None,
     counts: 0,
     averages: 0.0,
     concatenates: None,
@@ -142,6 +163,41 @@ def test_hook_appends_on_every_call_with_one_variant():
         fast(*call)
     assert_close(features, [nn.functional.linear(x, model[0].weight, model[0].bias) for (x,) in calls])
     assert fast.variants == 1
+
+
+def test_hooks_append_to_the_lists_of_a_dict():
+    model, features = nn.Sequential(nn.Linear(3, 2), nn.ReLU()), collections.defaultdict(list)
+    for name, layer in model.named_children():
+        layer.register_forward_hook(lambda _, __, result, name=name: features[name].append(result))
+    calls = chunks()
+    fast = samewise.compile(model, calls[0], fallback=False)
+    results = [fast(*call) for call in calls]
+    assert_close(features["1"], results)
+    assert (len(features["0"]), fast.variants) == (len(calls), 1)
+
+
+def writes_through_a_kept_view(self, x):
+    self.row = getattr(self, "row", x[0] * 0).add_(1)
+    self.row, y = self.kept[0], x + self.kept[0]
+    return y
+
+
+def counts_in_an_array(self, x):
+    self.kept[1] += 1
+    return x * int(self.kept[1])
+
+
+@pytest.mark.parametrize(
+    ("step", "kept"),
+    [
+        (writes_through_a_kept_view, torch.zeros(2, 3)),
+        (counts_in_an_array, np.zeros(10_000)),
+        (counts_in_an_array, bytearray(2)),
+    ],
+)
+def test_state_that_cannot_be_carried_falls_back(step, kept):
+    with pytest.warns(samewise.FallbackWarning):
+        assert_same_as_eager(Holder(step, kept=kept), *chunks(4), fallback=True)
 
 
 @pytest.mark.filterwarnings("ignore::samewise.FallbackWarning")

@@ -4,6 +4,7 @@ import argparse
 import collections
 import copy
 import functools
+import inspect
 import os
 import pickle
 import threading
@@ -47,15 +48,17 @@ class Everything(nn.Module):
     def __init__(self):
         super().__init__()
         self.linear, self.norm, self.pick = nn.Linear(4, 4), nn.BatchNorm1d(4), "relu"
-        self.steps, self.table, self.flags = [1.0, 2.0], collections.OrderedDict(a=1.0), {"flip"}
+        self.steps, self.table, self.flags = [1.0, 2.0], collections.OrderedDict(a=1.0, c=3.0), {"flip"}
         self.options, self.slotted = argparse.Namespace(scale=1.0), Slotted()
         self.array, self.shift, self.chain = np.ones(4, np.float32), torch.zeros(4), collections.UserDict(a=1.0)
-        self.slotted.value = 1.0
+        self.slotted.value, self.limit = 1.0, functools.partial(torch.clamp, max=9.0)
         self.eval()
 
     def forward(self, x):
         y = getattr(torch, self.pick)(self.norm(self.linear(x))) + self.offset + self.shift
         y = y * sum(self.steps) * sum(self.table.values()) * self.options.scale * self.slotted.value * self.chain["a"]
+        y = self.limit(y) * next(iter(self.table.values())) * getattr(self.shift, "gain", 1)
+        y = y + int(self.linear.weight.requires_grad)
         return (y.flip(0) if "flip" in self.flags else y) * torch.from_numpy(self.array)
 
 
@@ -80,6 +83,10 @@ CHANGES = {
     "list item": lambda model: model.steps.__setitem__(1, 5.0),
     "list length": lambda model: model.steps.append(5.0),
     "dict item": lambda model: model.table.update(b=2.0),
+    "order": lambda model: model.table.move_to_end("a"),
+    "attribute of a tensor": lambda model: setattr(model.shift, "gain", 2.0),
+    "frozen weight": lambda model: model.linear.requires_grad_(False),
+    "keyword of a partial": lambda model: model.limit.keywords.update(max=0.1),
     "set": lambda model: model.flags.clear(),
     "namespace": lambda model: setattr(model.options, "scale", 3.0),
     "slot": lambda model: setattr(model.slotted, "value", 3.0),
@@ -158,6 +165,27 @@ def test_settings_behind_a_cache_are_followed():
     fast = samewise.compile(lambda x: x * settings().scale, (torch.ones(1),), fallback=False)
     settings().scale = 4.0
     assert fast(torch.ones(1)).item() == 4
+    settings.cache_clear()
+    assert fast(torch.ones(1)).item() == 1
+
+
+def test_function_that_is_reloaded_is_followed():
+    def scaled(x, scale=2.0):
+        return x * scale
+
+    fast = samewise.compile(scaled, (torch.ones(1),), fallback=False)
+    scaled.__defaults__ = (3.0,)
+    assert fast(torch.ones(1)).item() == 3
+    scaled.__code__ = (lambda x, scale: x + scale).__code__
+    assert fast(torch.ones(1)).item() == 4
+
+
+def test_compiled_layer_is_traced_through():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    twin = copy.deepcopy(model)
+    model[0].forward = samewise.compile(model[0], X)
+    assert list(inspect.signature(model[0].forward).parameters) == ["input"]
+    assert_same_as_eager(model, X, lambda each: each[0].bias.add_(1), X, reference=twin, variants=1)
 
 
 class Counted(nn.Module):

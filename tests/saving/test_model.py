@@ -119,12 +119,12 @@ def test_a_model_with_a_fallback_cannot_be_saved(path):
     assert not path.exists()
 
 
-def test_changed_weights_are_not_saved_under_old_traces(path):
+def test_changed_weights_are_saved_as_they_are_now(path):
     model = nn.Linear(3, 2).requires_grad_(False)
     compiled = samewise.compile(model, (torch.ones(1, 3),))
     model.weight.zero_()
-    with pytest.raises(samewise.CompileError, match=r"weight has changed.*compile again"):
-        compiled.save(path)
+    compiled.save(path)
+    assert torch.equal(samewise.load(path)(torch.ones(1, 3))[0], model.bias)
 
 
 class Counter(nn.Module):

@@ -7,7 +7,6 @@ would break `type(x) is int` and `dtype=int`, in every thread. The bytecode tell
 from __future__ import annotations
 
 import dis
-import itertools
 import sys
 from collections.abc import Mapping
 from types import CodeType
@@ -31,20 +30,6 @@ def texts_in(code: CodeType) -> set[str]:
     """The constant strings in a function and in the functions that it defines."""
     inner = (texts_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return {each for each in code.co_consts if isinstance(each, str)}.union(*inner)
-
-
-def only_appends_to(code: CodeType, name: str) -> bool:
-    """Whether a function uses the variables and attributes of this name only to call `append` or `extend`."""
-    if not all(only_appends_to(each, name) for each in code.co_consts if isinstance(each, CodeType)):
-        return False
-    if name not in (*code.co_names, *code.co_freevars, *code.co_consts):
-        return True
-    instructions = [each for each in dis.get_instructions(code) if each.opcode != dis.EXTENDED_ARG]
-    return all(
-        after.opcode in _LOAD_ATTRIBUTE and after.argval in ("append", "extend")
-        for each, after in itertools.pairwise(instructions)
-        if each.argval == name
-    )
 
 
 def with_globals_replaced(code: CodeType, everywhere: Mapping[str, object], in_calls: Mapping[str, object]) -> CodeType:

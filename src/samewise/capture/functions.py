@@ -57,6 +57,8 @@ class FunctionMode(TorchFunctionMode):
             key, accessor, name = function.__self__, name, getattr(function.__self__, "__name__", "")
             if accessor == "__set__" and name == "data":
                 recorder.refuse("the model assigns to the .data of a tensor")
+            if accessor == "__get__" and name == "requires_grad" and recorder.is_constant_shape(args[0]):
+                recorder.asked_for_gradients[id(args[0])] = args[0]
             if accessor == "__set__" or name == "grad":
                 return function(*args)
         if name in _ESCAPES:

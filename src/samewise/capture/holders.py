@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import enum
@@ -267,17 +268,49 @@ class Elements(Holder):
 
 
 class ArrayBytes(Holder):
-    """A NumPy array. Of a large one only a sample is read, which cannot be put back."""
+    """An array of NumPy's or Python's. Of one with over `most` bytes only a sample is read, and cannot be put back."""
+
+    can_be_set = False
+
+    def __init__(self, name: str, owner: Any, most: int = 1 << 24) -> None:
+        super().__init__(name, owner)
+        self._most = most
+
+    def get(self, key: Any) -> Any:
+        elements = self._elements()
+        return (elements if elements.nbytes <= self._most else elements.flat[:: elements.size // 64 | 1]).tobytes()
+
+    def set(self, key: Any, value: Any) -> None:
+        elements = self._elements()
+        if len(value) == elements.nbytes:
+            elements[...] = np.frombuffer(value, elements.dtype).reshape(elements.shape)
+
+    def _elements(self) -> np.ndarray[Any, Any]:
+        return self.owner if type(self.owner) is np.ndarray else np.asarray(memoryview(self.owner))
+
+
+class Definition(Holder):
+    """The code and the defaults of a function, which a notebook replaces when it reloads a file."""
 
     can_be_set = False
 
     def get(self, key: Any) -> Any:
-        array = self.owner
-        return (array if array.size <= MOST_MEMBERS else array.flat[:: array.size // 64 | 1]).tobytes()
+        return self.owner.__code__, self.owner.__defaults__
 
     def set(self, key: Any, value: Any) -> None:
-        if len(value) == self.owner.nbytes:
-            self.owner[...] = np.frombuffer(value, self.owner.dtype).reshape(self.owner.shape)
+        self.owner.__code__, self.owner.__defaults__ = value
+
+
+class Answer(Holder):
+    """What a function without arguments returns."""
+
+    can_be_set = False
+
+    def get(self, key: Any) -> Any:
+        return self.owner()
+
+    def set(self, key: Any, value: Any) -> None:
+        """Nothing can put it back."""
 
 
 class GeneratorState(Holder):
@@ -293,6 +326,7 @@ class GeneratorState(Holder):
 _KINDS: Mapping[type, type[Holder]] = {
     dict: Items,
     **dict.fromkeys((list, collections.deque, set), Elements),
+    **dict.fromkeys((bytearray, array.array), ArrayBytes),
     CellType: Cell,
     ContextVar: Variable,
     threading.local: ThreadLocal,
@@ -320,10 +354,11 @@ def attributes_of(value: Any, name: str) -> list[Holder]:
 
 
 class Place(NamedTuple):
-    """An attribute, an item, a variable, or all of a list."""
+    """An attribute, an item, a variable, or all of a list. If it `is_guard`, carrying it makes no input of it."""
 
     holder: Holder
     key: Any
+    is_guard: bool = False
 
     @property
     def name(self) -> str:

@@ -53,6 +53,7 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
     is_active = True
     rewritten = 0
     seeding = _Seeding()
+    asked: set[object] = set()
 
     def on_this_thread(original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -100,7 +101,10 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
         try:
             with torch.inference_mode(False), torch.no_grad(), private.unobserved():
                 result = original(cached, *args, **kwargs)
-                survey.extend(result, memoised.name_of(cached), memoised.is_users(cached))
+                survey.extend(result, name := memoised.name_of(cached), is_users := memoised.is_users(cached))
+                if is_users and cached.cache_info().currsize and (key := (cached, args, *kwargs.items())) not in asked:
+                    asked.add(key)
+                    survey.watch_answer(name, functools.partial(cached, *args, **kwargs))
         finally:
             is_active = True
         install_stand_ins()

@@ -55,6 +55,8 @@ class Recorder:
     def __init__(self, name_of: Callable[[object], str | None], reachable: Sequence[torch.Tensor]) -> None:
         self.is_open = True
         self.has_drawn = False
+        # The weights whose `requires_grad` Python has read, by their `id`.
+        self.asked_for_gradients: dict[int, torch.Tensor] = {}
         self.inputs: list[Input] = []
         self.weights: list[Weight] = []
         self.weight_tensors: list[torch.Tensor] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -97,6 +98,11 @@ def run_traced(model: Model, structure: Structure, leaves: Sequence[Any], survey
         _refuse_changed_arguments(model, arguments_before, flatten((args, kwargs), is_tensor_or_symbolic))
         outputs, result_structure = flatten(result, is_tensor_or_symbolic)
         _refuse_opaque_results(result_structure, structure, survey)
+        _refuse_added_attributes(recorder, [*inputs, *outputs])
+        for tensor in recorder.asked_for_gradients.values():
+            survey.watch_answer(
+                f"{survey.name_of(tensor)}.requires_grad", functools.partial(getattr, tensor, "requires_grad")
+            )
         slots = tuple(_output_slot(recorder, output) for output in outputs)
         trace = Trace(tuple(recorder.inputs), tuple(recorder.weights), tuple(recorder.steps), slots)
         return TracedRun(recorder, trace, result_structure, list(map(example_of, outputs)))
@@ -117,6 +123,12 @@ def _refuse_changed_arguments(
     for (name, was), (_, now) in zip(name_arguments(model, before[1]), name_arguments(model, after[1]), strict=True):
         if was != now or any(next(old) is not next(new) for _ in leaf_names(was)):
             raise Unsupported(f"the model changes its argument {name}")
+
+
+def _refuse_added_attributes(recorder: Recorder, leaves: Sequence[Any]) -> None:
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor) and vars(leaf) and not recorder.is_constant_shape(leaf):
+            raise Unsupported(f"the model gives a tensor the attribute {next(iter(vars(leaf)))}")
 
 
 def _refuse_opaque_results(result: Structure, arguments: Structure, survey: Survey) -> None:

@@ -8,7 +8,7 @@ import gc
 import os
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinMethodType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -20,9 +20,11 @@ from samewise.capture.holders import (
     ATOMS,
     MOST_MEMBERS,
     WHOLE,
+    Answer,
     Attributes,
     Class,
     Contents,
+    Definition,
     Elements,
     Globals,
     Holder,
@@ -58,6 +60,13 @@ _WRAPPERS: tuple[type, ...] = (
 )
 
 
+class Proxy:
+    """Something that calls one of its originals whenever it is traced."""
+
+    def _originals(self) -> tuple[object, ...]:
+        raise NotImplementedError
+
+
 class Survey:
     """A walk from the model through attributes, containers, closures and the names in its code.
 
@@ -77,7 +86,7 @@ class Survey:
         self.holders: dict[tuple[int, type], tuple[Holder, Contents]] = {}
         self._foreign: dict[tuple[int, type], tuple[Holder, Contents]] = {}
         self._carried: dict[tuple[int, type], set[Any]] = {}
-        for place in carried:
+        for place in (each for each in carried if not each.is_guard):
             self._carried.setdefault(place.holder.identity, set()).add(place.key)
         self._seen: dict[int, tuple[object, str]] = {}
         self._shared: set[int] = set()
@@ -112,6 +121,10 @@ class Survey:
                 self._shared.add(id(value))
             if not self._watched and not self._unwatched:
                 self._visit_mentioned_members()
+
+    def watch_answer(self, name: str, question: Callable[[], Any]) -> None:
+        """For something that a run has asked, and that no walk could find."""
+        self._note(Answer(name, question), True)
 
     def changes(self) -> Iterator[tuple[Place, Any]]:
         """The present value of everything that has changed since it was surveyed."""
@@ -165,8 +178,7 @@ class Survey:
             self._enter(Items(name, value), is_watched)
         elif issubclass(cls, torch.Tensor):
             self.tensors.append(value)
-            if vars(value):
-                self._enter(Attributes(name, vars(value)), is_watched)
+            self._enter(Attributes(name, vars(value)), is_watched)
         elif cls is FunctionType:
             self._visit_function(value, is_watched)
         elif cls is MethodType:
@@ -175,7 +187,10 @@ class Survey:
         elif cls is BuiltinMethodType:
             self._follow(value.__self__, name, is_watched)
         elif cls is functools.partial:
-            self._enter_members((value.func, *value.args, *value.keywords.values()), name, is_watched)
+            self._enter_members((value.func, *value.args, value.keywords), name, is_watched)
+        elif issubclass(cls, Proxy):
+            for original in value._originals():
+                self._follow(original, name, is_watched)
         elif cls is MEMOISED:
             self._follow(value.__wrapped__, name, is_watched)
         elif cls is weakref.ref:
@@ -207,11 +222,11 @@ class Survey:
         for holder in attributes_of(value, name):
             if holder.identity not in self.holders:
                 self._enter(holder, is_watched)
+        self._note(Class(name, value), is_watched)
         self._follow(cls, name, False)
 
     def _visit_module(self, module: torch.nn.Module, name: str) -> None:
         self.modules.append(module)
-        self._note(Class(name, module), True)
         for unused in private.hooks_outside_forward(module):
             self._seen[id(unused)] = unused, name
         for members in private.own_tensors_and_children(module):
@@ -249,6 +264,7 @@ class Survey:
         if is_users:
             self.mentioned.update(texts_in(code))  # For `getattr`.
             self._enter(Attributes(function.__name__, vars(function)), True)
+            self._note(Definition(function.__name__, function), True)
             if "environ" in names or "getenv" in names:
                 self._follow(vars(os.environ).get("_data"), "os.environ", True)
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,6 +47,11 @@ def capture(model: Model, structure: Structure, leaves: Sequence[Any], survey: S
     the model's own propagates; `Unsupported` says that no trace can hold this call. A `survey` must be fresh, and
     gains what the run comes across. For a `Carrier`, `Uncarried` gives the further places that it has to carry.
     """
+    # A context variable that the model sets could not be unset again.
+    return contextvars.copy_context().run(_capture, model, structure, leaves, survey)
+
+
+def _capture(model: Model, structure: Structure, leaves: Sequence[Any], survey: Survey | None) -> Capture:
     private.require()
     _check_inputs(model, structure, leaves)
     with LOCK:

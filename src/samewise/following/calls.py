@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from samewise.capture.carrying import apply_effects, containers_in, value_at
+from samewise.capture import private
+from samewise.capture.carrying import apply_effects, value_at
+from samewise.capture.references import containers_in
+from samewise.capture.replay import slots_read_by
 from samewise.errors import Unsupported
 from samewise.following.situations import Situation
+from samewise.ir.trace import TensorExample
 from samewise.runtime.arrays import NUMPY, torch_arrays
 from samewise.runtime.effects import fields_of
 from samewise.runtime.signatures import Invocation, as_tensors, is_leaf, kind_of_leaf
 from samewise.runtime.trees import Structure, flatten, unflatten
+from samewise.runtime.variant import Variant
+
+_uses: weakref.WeakKeyDictionary[Variant, tuple[set[int], set[int]]] = weakref.WeakKeyDictionary()
 
 
 class Binding(NamedTuple):
@@ -57,6 +66,24 @@ def edited_containers(binding: Binding, result: Structure) -> list[Any]:
     ):
         raise Unsupported("the model changes an argument that it can also reach in another way")
     return containers
+
+
+def require_apart(variant: Variant, inputs: Sequence[Any], carried: int) -> None:
+    """For a variant that writes, whose last inputs are `carried`. Its trace has had copies of those."""
+    storages, used = _weights_and_used_inputs(variant)
+    for position in range(len(inputs) - carried, len(inputs)):
+        if position in used and private.storage_of(inputs[position]) in storages:
+            raise Unsupported("the model writes, and keeps a view of one of its weights in an attribute that it sets")
+
+
+def _weights_and_used_inputs(variant: Variant) -> tuple[set[int], set[int]]:
+    if variant not in _uses:
+        trace = variant.recording.trace
+        slots = {slot for step in trace.steps for slot in slots_read_by(step)}
+        tensors = ((k, each.example) for k, each in enumerate(trace.inputs) if isinstance(each.example, TensorExample))
+        used = {k for k, example in tensors if example.slot in slots}
+        _uses[variant] = set(map(private.storage_of, variant.recording.weights)), used
+    return _uses[variant]
 
 
 def finished(call: Invocation, result: Any, containers: list[Any] | None) -> Any:

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 
 from samewise.capture import private
-from samewise.capture.holders import ABSENT, WHOLE, Cell, Class, Contents, Elements, Holder, Items, Members
+from samewise.capture.holders import ABSENT, WHOLE, Cell, Class, Contents, Definition, Elements, Holder, Items, Members
 from samewise.following.words import ALL_BITS, as_it_is, read
 
 Row: TypeAlias = "tuple[int, int, int]"
@@ -52,6 +52,17 @@ def _dicts_have_versions() -> bool:
     return read(id(probe) + _DICT_VERSION) > before
 
 
+@functools.cache
+def _function_layout() -> tuple[int, ...]:
+    """The offsets of the code and of the defaults."""
+
+    def probe(default: int = 0) -> None: ...
+
+    words = [read(id(probe) + offset) for offset in range(0, type(probe).__basicsize__, _WORD)]
+    parts = id(probe.__code__), id(probe.__defaults__)
+    return tuple(words.index(part) * _WORD for part in parts) if all(part in words for part in parts) else ()
+
+
 def version_word(holder: Holder) -> int | None:
     """The address of a word that gets a new value with each change to a dict."""
     if not _dicts_have_versions():
@@ -69,6 +80,10 @@ def rows_of(holder: Holder, contents: Contents) -> list[Row] | None:
     value = contents[WHOLE]
     if isinstance(holder, Class):
         return [(address + _CLASS, ALL_BITS, id(value))]
+    if isinstance(holder, Definition) and (offsets := _function_layout()):
+        return [
+            (address + k, ALL_BITS, 0 if part is None else id(part)) for k, part in zip(offsets, value, strict=True)
+        ]
     if isinstance(holder, Cell):
         return [(address + _CELL_CONTENTS, ALL_BITS, 0 if value is ABSENT else id(value))]
     if isinstance(holder, Elements) and issubclass(type(holder.owner), list):

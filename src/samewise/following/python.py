@@ -4,15 +4,28 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections import OrderedDict
 from typing import Any, NamedTuple, TypeAlias
 
 from samewise.capture import private
-from samewise.capture.holders import ABSENT, WHOLE, Attributes, Contents, Globals, Holder, Items, Place, Variable
+from samewise.capture.holders import (
+    ABSENT,
+    WHOLE,
+    ArrayBytes,
+    Attributes,
+    Contents,
+    Globals,
+    Holder,
+    Items,
+    Place,
+    Variable,
+)
 from samewise.capture.survey import Survey
 from samewise.following.layouts import Row, rows_of, version_word
 from samewise.following.words import ADDRESS, ALL_BITS, EXPECTED, Words, read
 
 _Entry: TypeAlias = "tuple[Holder, Contents]"
+_MOST_BYTES_COMPARED = 1 << 14
 _values_of, _setting_of = operator.methodcaller("values"), operator.methodcaller("get", ABSENT)
 
 
@@ -24,7 +37,8 @@ class Change(NamedTuple):
 class _Polled:
     """Compares the holders that have no rows, with few steps of Python for each kind that a model may have many of."""
 
-    def __init__(self, entries: list[_Entry]) -> None:
+    def __init__(self, entries: list[_Entry], ordered: list[_Entry]) -> None:
+        self._ordered, self._orders = [holder.owner for holder, _ in ordered], [list(each) for _, each in ordered]
         dicts, sets, variables, self._others = [], [], [], []
         for entry in entries:
             holder, contents = entry
@@ -50,6 +64,7 @@ class _Polled:
                 return False
         return (
             self._sets == self._members
+            and list(map(list, self._ordered)) == self._orders
             and all(map(operator.is_, map(_setting_of, self._variables), self._settings))
             and (not self._dicts or self._dicts_are_the_same())
         )
@@ -84,7 +99,7 @@ class PythonWatch:
         unwatched = {id(each) for module in survey.modules for each in private.bookkeeping_of(module)}
         for identity, (holder, contents) in survey.holders.items():
             if id(holder.owner) not in unwatched and (contents or isinstance(holder, Items) or not holder.skipped):
-                earlier, held = self._entries.setdefault(identity, (holder, contents))
+                earlier, held = self._entries.setdefault(identity, _affordable(holder, contents))
                 if isinstance(holder, Globals) and isinstance(earlier, Globals) and holder is not earlier:
                     holder.names.update(earlier.names)
                     self._entries[identity] = holder, contents | held
@@ -134,4 +149,16 @@ class PythonWatch:
                 others.append(entry)
         every = versioned + exact
         words, owners = Words([row for row, _ in every]), [entry for _, entry in every]
-        return _Tables(words, owners, len(versioned), _Polled(others) if others else None)
+        # `move_to_end` leaves the version as it was.
+        ordered = [
+            (h, held) for _, (h, held) in versioned if type(h.owner) is OrderedDict and len(held) > 1 and not h.skipped
+        ]
+        return _Tables(words, owners, len(versioned), _Polled(others, ordered) if others or ordered else None)
+
+
+def _affordable(holder: Holder, contents: Contents) -> _Entry:
+    """A call cannot read all of a large array."""
+    if not isinstance(holder, ArrayBytes):
+        return holder, contents
+    sampled = ArrayBytes(holder.name, holder.owner, _MOST_BYTES_COMPARED)
+    return sampled, sampled.read()

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from samewise.capture.carrying import can_be_rebuilt, can_be_set, keywords_for
+from samewise.capture.carrying import can_be_set, keywords_for
 from samewise.capture.holders import ABSENT, Elements, Place
+from samewise.capture.references import can_be_rebuilt
 from samewise.capture.runs import LOCK
 from samewise.capture.state import slots_that_follow
 from samewise.capture.survey import Survey
@@ -97,7 +98,9 @@ class Follower:
         whole = {place.holder.identity for place in places if isinstance(place.holder, Elements)}
         wanted = [*(place for place in situation.carried if place.holder.identity not in whole), *places]
         carried = _reachable(wanted, survey(wanted))
-        if {place.identity for place in carried} <= {place.identity for place in situation.carried}:
+        if {(each.identity, each.is_guard) for each in carried} <= {
+            (x.identity, x.is_guard) for x in situation.carried
+        }:
             raise Unsupported(f"the model keeps state in Python, in {places[0].name}, which a call cannot reach")
         self._earlier = [each for each in self._earlier if each is not situation]
         self.latest, self.has_moved = Situation(Survey(self._model, carried), carried), True

@@ -7,7 +7,7 @@ import copy
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -21,7 +21,12 @@ class _Order(NamedTuple):
 
 
 class Target:
-    """`forward` is what `model` had when it was compiled. `running` are the threads that are now inside the model."""
+    """`forward` is what `model` had when it was compiled. `running` are the threads that are now inside the model.
+
+    `recording` are those that are making a variant of any model. A compiled model that they meet is traced through.
+    """
+
+    recording: ClassVar[list[int]] = []
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self.model, self.forward = model, model.forward if isinstance(model, torch.nn.Module) else model
@@ -50,12 +55,15 @@ class Target:
         return self.forward if is_replaced else self.model
 
     @contextlib.contextmanager
-    def entered(self) -> Iterator[None]:
-        self.running.append(threading.get_ident())
+    def entered(self, to_record: bool = False) -> Iterator[None]:
+        lists = (self.running, self.recording) if to_record else (self.running,)
+        for threads in lists:
+            threads.append(threading.get_ident())
         try:
             yield
         finally:
-            self.running.remove(threading.get_ident())
+            for threads in lists:
+                threads.remove(threading.get_ident())
 
     def with_order(self, call: Invocation, kwargs: Mapping[str, Any]) -> Invocation:
         """`**kwargs` shows a model the order of those keywords that it has no parameter for."""

@@ -58,7 +58,7 @@ class Snapshot:
         carrier = Carrier(
             target.callable_for(model), (), self._situation.survey, target.order_of(signature), stores=False
         )
-        with target.entered():
+        with target.entered(to_record=True):
             traced = trace_call(carrier, signature, leaves, fixed, self._written)
             model._follower.note_weights(traced.survey, traced.folded)
             variant = Variant(traced.recording, model._engine, model._follower.before_folding)
