@@ -151,6 +151,14 @@ class Globals(Attributes):
     changes = Holder.changes
 
 
+class GlobalHooks(Items):
+    """Hooks on every module, but for those by which PyTorch's own counters learn which layer is running."""
+
+    def _read(self) -> Contents:
+        hooks = super()._read().items()
+        return {key: hook for key, hook in hooks if getattr(hook, "__module__", "") != "torch.utils.module_tracker"}
+
+
 class _Named(Holder):
     def name_of(self, key: Any) -> str:
         return f"{self.name}.{key}" if self.name else str(key)

@@ -26,6 +26,7 @@ from samewise.capture.holders import (
     Contents,
     Definition,
     Elements,
+    GlobalHooks,
     Globals,
     Holder,
     Items,
@@ -93,9 +94,10 @@ class Survey:
         self._watched: collections.deque[tuple[Any, str]] = collections.deque()
         self._unwatched: collections.deque[tuple[Any, str]] = collections.deque()
         self._unvisited_members: list[tuple[type, set[str]]] = []
-        self.extend(model, "")
+        self._follow(model, "", True)
         for hooks in private.global_hooks():
-            self.extend(hooks, "the hooks of all modules")
+            self._enter(GlobalHooks("the hooks of all modules", hooks), True)
+        self._walk()
 
     def name_of(self, value: object) -> str | None:
         entry = self._seen.get(id(value))
@@ -109,8 +111,11 @@ class Survey:
         return id(value) not in self._shared
 
     def extend(self, root: object, name: str, is_watched: bool = True) -> None:
-        """Walks breadth first, so that everything gets its shortest name."""
         self._follow(root, name, is_watched)
+        self._walk()
+
+    def _walk(self) -> None:
+        """Breadth first, so that everything gets its shortest name."""
         while self._watched or self._unwatched:
             is_watched = bool(self._watched)
             value, name = (self._watched or self._unwatched).popleft()

@@ -151,7 +151,7 @@ class PythonWatch:
         words, owners = Words([row for row, _ in every]), [entry for _, entry in every]
         # `move_to_end` leaves the version as it was.
         ordered = [
-            (h, held) for _, (h, held) in versioned if type(h.owner) is OrderedDict and len(held) > 1 and not h.skipped
+            (h, held) for _, (h, held) in versioned if type(h.owner) is OrderedDict and len(h.owner) == len(held) > 1
         ]
         return _Tables(words, owners, len(versioned), _Polled(others, ordered) if others or ordered else None)
 
