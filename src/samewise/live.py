@@ -75,7 +75,6 @@ class LiveModel(CompiledModel, Proxy):
         # The own signatures that are traced no more, whatever the model's state.
         self._settled: set[Signature] = set()
         self._refusals: Counter[Signature] = Counter()
-        self._widenings = 0
         self._may_differentiate = False
         # The checks that PyTorch has been seen to raise for, which need no trace the next time.
         self._confirmed: weakref.WeakKeyDictionary[Variant, set[tuple[int, str]]] = weakref.WeakKeyDictionary()
@@ -299,9 +298,8 @@ class LiveModel(CompiledModel, Proxy):
     def _carry(self, call: Invocation, places: Sequence[Place]) -> None:
         """Raises `_Moved`, unless the call must run in PyTorch."""
         model, structure = self._carrier(call), call.signature[0]
-        self._widenings += 1
         try:
-            if self._widenings > 2 * MOST_VARIANTS and self._may_fall_back:
+            if call.binding.situation.widenings >= 2 * MOST_VARIANTS and self._may_fall_back:
                 self._settled.add(call.binding.own.signature)
                 raise Unsupported(f"the model keeps finding new places for its state, such as {places[0].name}")
             with LOCK:

@@ -205,6 +205,17 @@ def test_list_that_grows_and_is_read_falls_back():
     assert assert_same_as_eager(Holder(slides, kept=[]), *chunks(), fallback=True).fallbacks
 
 
+def test_table_for_each_size_is_carried_until_there_are_too_many():
+    def step(self, x):
+        if len(x) not in self.kept:
+            self.kept[len(x)] = torch.arange(len(x))
+        return x + self.kept[len(x)]
+
+    assert_same_as_eager(Holder(step, kept={}), *[(torch.ones(n),) for n in (2, 3, 2, 3)], variants=3)
+    with pytest.warns(samewise.FallbackWarning, match="new places"):
+        assert_same_as_eager(Holder(step, kept={}), *[(torch.ones(n),) for n in range(1, 20)], fallback=True)
+
+
 def test_container_that_is_stored_and_returned_is_one_object():
     def step(self, x):
         self.kept, self.alias = {"y": x + 1}, self.table

@@ -18,6 +18,7 @@ from torch import nn
 import samewise
 from sameness import Call, assert_same_as_eager
 from samewise.following import layouts
+from samewise.following.weights import WeightWatch
 from samewise.target import llvm
 
 X = (torch.linspace(-1, 2, 8).view(2, 4),)
@@ -221,6 +222,43 @@ def test_what_keeps_changing_stops_costing_traces(change, capsys):
         capsys.readouterr()
         torch.testing.assert_close(fast(*X), expected)
         assert k < 4 or not capsys.readouterr().out
+
+
+def test_global_that_is_named_like_an_attribute_costs_no_trace(monkeypatch, capsys):
+    fast = samewise.compile(Counted(), X, fallback=False)
+    capsys.readouterr()
+    monkeypatch.setitem(globals(), "scale", 3)
+    fast(*X)
+    assert not capsys.readouterr().out
+
+
+def test_calls_go_on_while_another_thread_traces():
+    is_tracing, may_end = threading.Semaphore(0), threading.Semaphore(0)
+
+    def model(x):
+        if x.dim() == 1 and torch.is_inference_mode_enabled():
+            is_tracing.release()
+            may_end.acquire()
+        return x * len(x)
+
+    fast = samewise.compile(model, X, fallback=False)
+    thread = threading.Thread(target=fast, args=(torch.ones(3),))
+    thread.start()
+    is_tracing.acquire()
+    result = fast(*X)
+    may_end.release()
+    thread.join()
+    torch.testing.assert_close(result, model(*X))
+
+
+def test_weight_whose_memory_is_taken_away_is_not_read():
+    model = nn.Linear(4, 4)
+    watch = WeightWatch()
+    watch.add((), [model.weight])
+    model.weight.untyped_storage().resize_(0)
+    assert not watch.holds()
+    assert list(map(id, watch.changes().reshaped)) == [id(model.weight)]
+    assert watch.holds()
 
 
 def test_guard_that_never_rests_falls_back():

@@ -7,6 +7,7 @@ would break `type(x) is int` and `dtype=int`, in every thread. The bytecode tell
 from __future__ import annotations
 
 import dis
+import functools
 import sys
 from collections.abc import Mapping
 from types import CodeType
@@ -24,6 +25,13 @@ _IS_KNOWN = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
 def names_in(code: CodeType) -> set[str]:
     """The global and attribute names in a function and in the functions that it defines."""
     return set(code.co_names).union(*(names_in(each) for each in code.co_consts if isinstance(each, CodeType)))
+
+
+@functools.lru_cache(maxsize=1024)
+def globals_in(code: CodeType) -> frozenset[str]:
+    """The global names alone, which is slower to tell."""
+    own = frozenset(each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_NAME")))
+    return own.union(*(globals_in(each) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 def texts_in(code: CodeType) -> set[str]:

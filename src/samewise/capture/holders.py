@@ -11,8 +11,8 @@ import random
 import threading
 from collections.abc import Callable, Collection, Container, Mapping
 from contextvars import ContextVar
-from types import CellType
-from typing import Any, NamedTuple, TypeAlias
+from types import CellType, CodeType, FunctionType
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -301,9 +301,11 @@ class Definition(Holder):
     """The code and the defaults of a function, which a notebook replaces when it reloads a file."""
 
     can_be_set = False
+    # The true code of each function that has been given other code for the length of a trace.
+    set_aside: ClassVar[dict[FunctionType, CodeType]] = {}
 
     def get(self, key: Any) -> Any:
-        return self.owner.__code__, self.owner.__defaults__
+        return self.set_aside.get(self.owner, self.owner.__code__), self.owner.__defaults__
 
     def set(self, key: Any, value: Any) -> None:
         self.owner.__code__, self.owner.__defaults__ = value

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from samewise.capture import fast_paths, memoised, private, substitutes
+from samewise.capture.holders import Definition
 from samewise.capture.marks import generator_states
 from samewise.capture.origins import call_layer
 from samewise.capture.recorder import Recorder
@@ -73,6 +74,8 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
         nonlocal rewritten
         for function in survey.functions[rewritten:]:
             if (code := code_with_stand_ins(function)) is not function.__code__:
+                Definition.set_aside.setdefault(function, function.__code__)
+                undo.callback(Definition.set_aside.pop, function, None)
                 undo.callback(setattr, function, "__code__", function.__code__)
                 function.__code__ = code
         rewritten = len(survey.functions)

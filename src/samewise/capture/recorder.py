@@ -283,7 +283,8 @@ class Recorder:
             written = signature.written(values)
             writes = tuple(map(self._prepare_write, written))
             step = Step(signature.name, tuple(positional), tuple(keywords), (), self.locator.here(), writes)
-            states = generator_states() if torch.Tag.nondeterministic_seeded in operator.tags else None
+            may_draw = torch.Tag.nondeterministic_seeded in operator.tags or not step.operator.startswith("aten.")
+            states = generator_states() if may_draw else None
             result = self._attempt(step, run_operator, operator, _real(args), {k: _real(x) for k, x in kwargs.items()})
             self.has_drawn |= states is not None and not all(map(torch.equal, states, generator_states()))
 

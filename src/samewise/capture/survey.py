@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from samewise.capture import private
-from samewise.capture.bytecode import names_in, texts_in
+from samewise.capture.bytecode import globals_in, names_in, texts_in
 from samewise.capture.holders import (
     ATOMS,
     MOST_MEMBERS,
@@ -274,7 +274,8 @@ class Survey:
                 self._follow(vars(os.environ).get("_data"), "os.environ", True)
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         self._enter_members(defaults, function.__name__, is_users)
-        self._enter_globals(function.__globals__, "", names, is_users)
+        # A script's variable `size` is nothing to a model that calls `x.size()`.
+        self._enter_globals(function.__globals__, "", sorted(globals_in(code)) if is_users else names, is_users)
         self._enter_modules(function, names)
 
     def _enter_modules(self, function: FunctionType, names: list[str]) -> None:

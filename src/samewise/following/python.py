@@ -14,6 +14,7 @@ from samewise.capture.holders import (
     ArrayBytes,
     Attributes,
     Contents,
+    Definition,
     Globals,
     Holder,
     Items,
@@ -110,14 +111,15 @@ class PythonWatch:
         words, owners, versions, polled = self._tables
         row = words.first_change()
         while row is not None:
-            if row >= versions:
-                return False
-            # A dict has been written, perhaps at a key that does not matter.
             holder, contents = owners[row]
-            version = read(int(words.rows[row, ADDRESS]))
-            if holder.changes(contents, holder.read()):
+            if row < versions:
+                # A dict has been written, perhaps at a key that does not matter.
+                version = read(int(words.rows[row, ADDRESS]))
+                if holder.changes(contents, holder.read()):
+                    return False
+                words.rows[row, EXPECTED] = version
+            elif not _is_being_traced(holder) or holder.changes(contents, holder.read()):
                 return False
-            words.rows[row, EXPECTED] = version
             row = words.first_change(row + 1)
         return polled is None or polled.are_the_same()
 
@@ -154,6 +156,10 @@ class PythonWatch:
             (h, held) for _, (h, held) in versioned if type(h.owner) is OrderedDict and len(h.owner) == len(held) > 1
         ]
         return _Tables(words, owners, len(versioned), _Polled(others, ordered) if others or ordered else None)
+
+
+def _is_being_traced(holder: Holder) -> bool:
+    return isinstance(holder, Definition) and holder.owner in Definition.set_aside
 
 
 def _affordable(holder: Holder, contents: Contents) -> _Entry:

@@ -43,9 +43,11 @@ class Situation:
     """While `watch` holds, the model differs from call to call only in its `carried` places and its weights' values.
 
     `families` gives for each signature that of the caller's own arguments, and those in `eager` run in PyTorch.
+    `widenings` counts the traces that have added to the carried places.
     """
 
-    def __init__(self, survey: Survey, carried: Sequence[Place]) -> None:
+    def __init__(self, survey: Survey, carried: Sequence[Place], widenings: int = 0) -> None:
+        self.widenings = widenings
         self.survey, self.carried, self.watch = survey, tuple(carried), PythonWatch(survey)
         self.keywords = keywords_for(carried)
         self.variants: dict[Signature, tuple[Variant, ...]] = {}
@@ -103,7 +105,7 @@ class Follower:
         }:
             raise Unsupported(f"the model keeps state in Python, in {places[0].name}, which a call cannot reach")
         self._earlier = [each for each in self._earlier if each is not situation]
-        self.latest, self.has_moved = Situation(Survey(self._model, carried), carried), True
+        self.latest, self.has_moved = Situation(Survey(self._model, carried), carried, situation.widenings + 1), True
 
     def note(self, situation: Situation, survey: Survey, folded: Sequence[torch.Tensor]) -> None:
         """Watches all that a new trace has reached. Call it before the weights are folded."""

@@ -123,7 +123,11 @@ class WeightWatch:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
-    return objection_to(tensor) is None
+    """Offloading can take a tensor's memory away and leave its shape."""
+    if objection_to(tensor) is not None:
+        return False
+    span = span_of(tuple(tensor.shape), tensor.stride())
+    return not span or (tensor.storage_offset() + span) * tensor.element_size() <= tensor.untyped_storage().nbytes()
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -143,7 +147,7 @@ def _is_reshaped(each: _Watched) -> bool:
 
 
 def _is_counted(each: _Watched) -> bool:
-    return each.version is not None and (not _is_plain(each.tensor) or version_of(each.tensor) != each.version)
+    return each.version is not None and (bool(objection_to(each.tensor)) or version_of(each.tensor) != each.version)
 
 
 def _differs(each: _Watched) -> bool:
