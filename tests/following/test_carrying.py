@@ -323,6 +323,19 @@ def test_state_cannot_be_saved_but_a_last_activation_is_left_out():
     assert (loaded(np.ones((5, 3), np.float32)).sum(), loaded.variants) == (30, 1)
 
 
+def test_path_that_reads_what_another_left_is_not_saved(tmp_path):
+    def step(self, x):
+        if len(x) > 1:
+            self.kept = x.sum(0)
+            return x * 2
+        return x + self.kept
+
+    fast = assert_same_as_eager(Holder(step, kept=torch.zeros(3)), *chunks(2))
+    assert fast.save(tmp_path / "step.samewise")
+    with pytest.raises(samewise.CompileError, match="not saved"):
+        samewise.load(tmp_path / "step.samewise")(torch.ones(1, 3))
+
+
 def test_random_numbers_in_a_cache_stay_what_they_were():
     noise, by_size = functools.cache(lambda: torch.randn(3)), functools.cache(torch.randn)
     fast = samewise.compile(lambda x: x + noise(), (torch.zeros(3),), fallback=False)

@@ -318,6 +318,14 @@ def test_order_of_named_keywords_costs_no_variant():
     assert_same_as_eager(lambda a, b: a - b, Call(b=b, a=a), Call(a=a, b=b), variants=1)
 
 
+def test_model_is_saved_only_if_the_order_of_its_keywords_does_not_matter():
+    features = {"user": torch.ones(1), "item": torch.zeros(1)}
+    summed = samewise.compile(lambda **each: sum(each.values()), example_kwargs=features)
+    assert pickle.loads(pickle.dumps(summed))(**features).item() == 1
+    with pytest.raises(samewise.CompileError, match="order of its keywords"):
+        pickle.dumps(samewise.compile(lambda **each: torch.cat([*each.values()]), example_kwargs=features))
+
+
 @pytest.mark.parametrize("wrap", [lambda fast: fast, functools.partial], ids=["itself", "wrapped"])
 def test_compiled_model_may_replace_the_forward(wrap):
     model = Counted()

@@ -49,11 +49,11 @@ def refuse_state(first: TracedRun, survey: Survey, run_again: Callable[[], Trace
     after_second = {place.name: snapshot(value) for place, value in survey.changes()}
     for name in {**after_first, **after_second}:
         if name not in after_first or name not in after_second:
-            raise _state(name)
+            raise carried_over(name)
         if describe_difference(after_second[name], after_first[name], name):
-            raise _state(name)
+            raise carried_over(name)
     if is_strict and _new_weights(first, second):
-        raise _state(next(iter(changes)))
+        raise carried_over(next(iter(changes)))
     written = {id(second.recorder.weight_tensors[index]) for index in second.recorder.written_weights}
     for name, leaf in kept:
         if is_symbolic(leaf):
@@ -63,9 +63,9 @@ def refuse_state(first: TracedRun, survey: Survey, run_again: Callable[[], Trace
             is_new = slot is not None and not first.recorder.is_constant_shape(leaf)
             is_state = is_new and is_read and (slot in from_data or id(leaf) in written)
         if is_state or (is_strict and (is_symbolic(leaf) or not first.recorder.is_constant_shape(leaf))):
-            raise _state(name)
+            raise carried_over(name)
     if describe_difference(snapshot(unflatten(second.result, second.outputs)), first_result, "result"):
-        raise _state(next(iter(changes)))
+        raise carried_over(next(iter(changes)))
     return list(changes)
 
 
@@ -75,7 +75,7 @@ def _new_weights(first: TracedRun, second: TracedRun) -> list[torch.Tensor]:
     return [tensor for weight, tensor in pairs if not weight.literal and id(tensor) not in known]
 
 
-def _state(name: str) -> Unsupported:
+def carried_over(name: str) -> Unsupported:
     return Unsupported(f"the model keeps state in Python: {name} carries over from one call to the next")
 
 

@@ -69,7 +69,7 @@ class Target:
         """`**kwargs` shows a model the order of those keywords that it has no parameter for."""
         order = tuple(kwargs)
         usual = self._orders.setdefault(call.signature[0].children[1].detail, order)
-        if order == usual or self._loose(order) == self._loose(usual):
+        if order == usual or self.loose(order) == self.loose(usual):
             return call
         return call.set_apart(_Order(order))
 
@@ -79,5 +79,6 @@ class Target:
         names: tuple[str, ...] = own[0].children[1].detail
         return next(marked, self._orders.get(names, names))
 
-    def _loose(self, order: tuple[str, ...]) -> list[str]:
+    def loose(self, order: tuple[str, ...]) -> list[str]:
+        """The keywords that go to `**kwargs`."""
         return [name for name in order if name not in self._named]

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from samewise.capture import find_difference
 from samewise.capture.carrying import Carrier
+from samewise.capture.state import carried_over
 from samewise.errors import CompileError, Unsupported, located
 from samewise.merging import take_one_path
-from samewise.recording import ModelRaised, check_against_plain_run, trace_call
+from samewise.recording import ModelRaised, Traced, check_against_plain_run, trace_call
 from samewise.runtime.effects import Effects
 from samewise.runtime.signatures import Signature
+from samewise.runtime.trees import flatten
 from samewise.runtime.variant import Variant
+from samewise.saving.examples import Example
 
 if TYPE_CHECKING:
     from samewise.live import LiveModel
@@ -24,18 +29,20 @@ class Snapshot:
 
     def __init__(self, model: LiveModel) -> None:
         self._model, self._situation = model, model._situation()
-        self._written = model._follower.weights.released
+        # The carried places in which some call leaves something of its data.
+        self._filled = {name for each in model._examples.kept for name in each.fills}
 
     def variants(self) -> list[Variant]:
         """One for each path that the model's calls have taken. Raises `CompileError` if a file cannot hold them."""
         model = self._model
+        examples = [each for each in model._examples.kept if _is_usual(each.signature, len(each.leaves))]
+        for example in {each.signature: each for each in examples}.values():
+            self._require_any_order(example)
         own = [variant for variants in self._situation.variants.values() for variant in variants]
         if own and not model._follower.has_moved and all(each.recording.result.cls is not Effects for each in own):
             return [each for each in own if _is_usual(each.recording.signature, _count_leaves(each))]
-        examples = [each for each in model._examples.kept if _is_usual(each.signature, len(each.leaves))]
-        reads = {name for each in examples for name in each.reads}
-        if carried := sorted(reads.intersection(name for each in examples for name in each.fills)):
-            raise _refusal(f"the model keeps state in Python: {carried[0]} carries over from one call to the next")
+        if carried := sorted(self._filled.intersection(name for each in examples for name in each.reads)):
+            raise _refusal(carried_over(carried[0]).reason)
         variants: list[Variant] = []
         random = torch.Generator().manual_seed(0)
         for example in examples:
@@ -54,19 +61,39 @@ class Snapshot:
 
     def record(self, signature: Signature, leaves: Sequence[Any], fixed: dict[int, Any]) -> Variant:
         """Raises `Unsupported` or `ModelRaised`."""
-        model, target = self._model, self._model._target
-        carrier = Carrier(
-            target.callable_for(model), (), self._situation.survey, target.order_of(signature), stores=False
-        )
-        with target.entered(to_record=True):
-            traced = trace_call(carrier, signature, leaves, fixed, self._written)
-            model._follower.note_weights(traced.survey, traced.folded)
-            variant = Variant(traced.recording, model._engine, model._follower.before_folding)
+        follower = self._model._follower
+        with self._model._target.entered(to_record=True):
+            traced = self._trace(signature, leaves, fixed)
+            weights = set(map(id, traced.recording.weights))
+            for place in (each for each in self._situation.carried if each.name in self._filled):
+                if not weights.isdisjoint(map(id, flatten(place.holder.get(place.key), torch.is_tensor)[0])):
+                    raise carried_over(place.name)
+            follower.note_weights(traced.survey, traced.folded)
+            variant = Variant(traced.recording, self._model._engine, follower.before_folding)
             check_against_plain_run(traced, variant)
         for tensor in traced.written:
-            model._follower.release(tensor)
-        self._written = model._follower.weights.released
+            follower.release(tensor)
         return variant
+
+    def _trace(self, signature: Signature, leaves: Sequence[Any], fixed: dict[int, Any]) -> Traced:
+        carrier = self._carrier(self._model._target.order_of(signature))
+        return trace_call(carrier, signature, leaves, fixed, self._model._follower.weights.released)
+
+    def _carrier(self, order: Sequence[str]) -> Carrier:
+        return Carrier(self._model._target.callable_for(self._model), (), self._situation.survey, order, stores=False)
+
+    def _require_any_order(self, example: Example) -> None:
+        """A file does not tell one order of keywords from another."""
+        target = self._model._target
+        order = target.order_of(example.signature)
+        if len(target.loose(order)) > 1:
+            leaves = example.arguments(torch.Generator().manual_seed(0))
+            with target.entered(to_record=True), contextlib.suppress(Unsupported, ModelRaised):
+                traced = self._trace(example.signature, leaves, {k: leaves[k] for k in example.fixed})
+                if find_difference(self._carrier(order[::-1]), traced.structure, traced.inputs, traced.captured):
+                    raise CompileError(
+                        "cannot save this model, since the order of its keywords matters: give it named parameters"
+                    )
 
 
 def _is_usual(signature: Signature, leaves: int) -> bool:
