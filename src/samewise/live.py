@@ -6,7 +6,6 @@ import contextlib
 import copy
 import threading
 import warnings
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,8 +19,6 @@ from samewise.capture import (
     generator_states,
     is_autocast_on,
     notices_repeats,
-    operands_of,
-    origin_of,
     rehearse,
     set_generator_states,
 )
@@ -31,15 +28,15 @@ from samewise.capture.holders import Place
 from samewise.capture.runs import LOCK, survey_of
 from samewise.capture.survey import Proxy
 from samewise.compiled import CompiledModel, Fallback
+from samewise.confirming import Confirmations
 from samewise.errors import CompileError, DeviceFailure, FallbackWarning, Unsupported, located
-from samewise.following.calls import Binding, as_arrays, bound, edited_containers, finished, require_apart
+from samewise.following.calls import Binding, bound, edited_containers, finished, require_apart, run_in_eager
 from samewise.following.situations import Follower, Situation
 from samewise.following.target import Target
 from samewise.ir.graph import Failure
-from samewise.merging import without_idle_guard
+from samewise.merging import merged
 from samewise.paths import has_late_guard, pinned_count
 from samewise.recording import ModelRaised, Traced, check_against_plain_run, trace_call
-from samewise.runtime.arrays import NUMPY
 from samewise.runtime.device import Stopwatch
 from samewise.runtime.effects import Effects
 from samewise.runtime.engine import Engine
@@ -48,7 +45,7 @@ from samewise.runtime.program import Miss
 from samewise.runtime.progress import Progress
 from samewise.runtime.signatures import Invocation, Signature, as_tensors, describe, is_array
 from samewise.runtime.trees import unflatten
-from samewise.runtime.variant import Variant, error_for
+from samewise.runtime.variant import Variant
 from samewise.saving.examples import Examples
 
 if TYPE_CHECKING:
@@ -76,8 +73,7 @@ class LiveModel(CompiledModel, Proxy):
         self._settled: set[Signature] = set()
         self._refusals: Counter[Signature] = Counter()
         self._may_differentiate = False
-        # The checks that PyTorch has been seen to raise for, which need no trace the next time.
-        self._confirmed: weakref.WeakKeyDictionary[Variant, set[tuple[int, str]]] = weakref.WeakKeyDictionary()
+        self._confirmations = Confirmations()
         # Those of `_settled` for which only the model's own `forward` runs in PyTorch, and its layers are `_parts`.
         self._split: set[Signature] = set()
         self._parts: Parts | None = None
@@ -240,9 +236,7 @@ class LiveModel(CompiledModel, Proxy):
         if call.random_state is not None:
             set_generator_states(call.random_state)  # Drawing again would favour the paths that are traced.
         checks = [(variant, miss) for variant, miss in misses if miss.reason.failure is Failure.CHECK]
-        for failed, miss in checks:
-            if (miss.reason.step, miss.reason.message) in self._confirmed.get(failed, ()):
-                raise error_for(miss)
+        self._confirmations.raise_if_known(checks)
         with self._engine.lock:
             if self._is_eager(call):
                 variant = None
@@ -271,7 +265,7 @@ class LiveModel(CompiledModel, Proxy):
             variant = self._record_freeing_numbers(call)
             self._report(_fallbacks_of(variant))
             others = situation.variants.get(call.signature, ())
-            replaced, variant = self._merged(others, variant)
+            replaced, variant = merged(others, variant, self._follower.before_folding)
             variant.program.build()
         except Uncarried as request:
             self._carry(call, request.places)
@@ -287,7 +281,7 @@ class LiveModel(CompiledModel, Proxy):
                     self._rehearse(call)
             self._give_up(call, refusal)
         except ModelRaised as raised:
-            raise self._explained(raised.error, checks) from None
+            raise self._confirmations.explained(raised.error, checks) from None
         else:
             situation.variants[call.signature] = (*(each for each in others if each is not replaced), variant)
             situation.families[call.signature] = own.signature
@@ -319,16 +313,6 @@ class LiveModel(CompiledModel, Proxy):
     def _rehearse(self, call: Invocation) -> None:
         with self._target.entered(to_record=True):
             rehearse(self._carrier(call), call.signature[0], as_tensors(call.leaves), self._follower.weights.released)
-
-    def _merged(self, others: Sequence[Variant], new: Variant) -> tuple[Variant | None, Variant]:
-        """One of `others` and a variant that serves its calls and those of `new`; or else None and `new`."""
-        for old in others:
-            if (recording := without_idle_guard(old.recording, new.recording)) is not None:
-                both = Variant(recording, self._engine, self._follower.before_folding)
-                # Lowering has guards of its own, which follow the example.
-                if both.program.holds_for(new.program.graph.example):
-                    return old, both
-        return None, new
 
     def _record_freeing_numbers(self, call: Invocation) -> Variant:
         """Numbers that are not steady are inputs, unless that costs a fallback."""
@@ -385,16 +369,6 @@ class LiveModel(CompiledModel, Proxy):
             self._follower.release(tensor)
         raise refusal
 
-    def _explained(self, error: Exception, checks: list[tuple[Variant, Miss]]) -> Exception:
-        operands = operands_of(error)
-        for variant, miss in checks:
-            if miss.reason.error == type(error).__name__:
-                self._confirmed.setdefault(variant, set()).add((miss.reason.step, miss.reason.message))
-                return error_for(miss, f"PyTorch says: {error}")
-        if len(error.args) == 1 and isinstance(error.args[0], str) and not isinstance(error, KeyError):
-            error.args = (located(error.args[0], origin_of(error), operands),)
-        return error
-
     def _give_up(self, call: Invocation, refusal: Unsupported) -> None:
         situation, own, _ = call.binding
         self._report([Fallback("the whole model", refusal.reason, refusal.origin)], refusal)
@@ -435,24 +409,13 @@ class LiveModel(CompiledModel, Proxy):
             warnings.warn(f"{fallbacks[0]}{more}", FallbackWarning, stacklevel=callers_stack_level())
 
     def _run_eagerly(self, own: Invocation, stopwatch: Stopwatch | None = None, with_gradients: bool = False) -> Any:
-        if own.given is not None:
-            args, kwargs = own.given
-        else:
-            args, kwargs = unflatten(own.signature[0], as_tensors(own.leaves))
-            kwargs = {name: kwargs[name] for name in own.arguments[1]}
         parts = self._parts if own.signature in self._split and not with_gradients else None
         with (
             contextlib.nullcontext() if with_gradients or (self._may_differentiate and not parts) else torch.no_grad(),
             parts.under(self._target.module, stopwatch) if parts else contextlib.nullcontext(),
             self._target.entered(),
         ):
-            result = self._target.callable_for(self)(*args, **kwargs)
-        if own.arrays is not NUMPY:
-            return result
-        for original, duplicate in own.copies:
-            if duplicate.flags.writeable:
-                original[...] = duplicate
-        return as_arrays(result)
+            return run_in_eager(self._target.callable_for(self), own)
 
 
 def _has_repeats(call: Invocation) -> bool:

@@ -6,14 +6,27 @@ Python must know `length > 1` to evaluate `length > 1 and is_causal`, and then o
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from samewise.ir.expr import Term
 from samewise.ir.graph import Condition
 from samewise.ir.scalars import not_
 from samewise.ir.trace import NumberExample, Step, TensorExample
-from samewise.runtime.variant import Recording, lower_recording
+from samewise.runtime.variant import Recording, Variant, lower_recording
+
+
+def merged(
+    others: Sequence[Variant], new: Variant, before_reading: Callable[[], None]
+) -> tuple[Variant | None, Variant]:
+    """One of `others` and a variant that serves its calls and those of `new`; or else None and `new`."""
+    for old in others:
+        if (recording := without_idle_guard(old.recording, new.recording)) is not None:
+            both = Variant(recording, new.engine, before_reading)
+            # Lowering has guards of its own, which follow the example.
+            if both.program.holds_for(new.program.graph.example):
+                return old, both
+    return None, new
 
 
 def without_idle_guard(old: Recording, new: Recording) -> Recording | None:

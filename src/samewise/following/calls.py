@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,9 +91,23 @@ def finished(call: Invocation, result: Any, containers: list[Any] | None) -> Any
     situation, own, _ = call.binding
     if containers is not None:
         result = apply_effects(result, situation.carried, containers, situation.survey)
-    return result if call.arrays is own.arrays else as_arrays(result)
+    return result if call.arrays is own.arrays else _as_arrays(result)
 
 
-def as_arrays(result: Any) -> Any:
+def run_in_eager(model: Callable[..., Any], own: Invocation) -> Any:
+    """Makes the caller's call in PyTorch, where arrays are tensors."""
+    if own.given is not None:
+        return model(*own.given[0], **own.given[1])
+    args, kwargs = unflatten(own.signature[0], as_tensors(own.leaves))
+    result = model(*args, **{name: kwargs[name] for name in own.arguments[1]})
+    if own.arrays is not NUMPY:
+        return result
+    for original, copy in own.copies:
+        if copy.flags.writeable:
+            original[...] = copy
+    return _as_arrays(result)
+
+
+def _as_arrays(result: Any) -> Any:
     leaves, structure = flatten(result, lambda value: isinstance(value, torch.Tensor))
     return unflatten(structure, [np.asarray(leaf.detach().cpu()) for leaf in leaves])

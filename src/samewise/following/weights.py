@@ -127,7 +127,9 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     if objection_to(tensor) is not None:
         return False
     span = span_of(tuple(tensor.shape), tensor.stride())
-    return not span or (int(tensor.storage_offset()) + span) * tensor.element_size() <= tensor.untyped_storage().nbytes()
+    return (
+        not span or (int(tensor.storage_offset()) + span) * tensor.element_size() <= tensor.untyped_storage().nbytes()
+    )
 
 
 def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
