@@ -82,7 +82,7 @@ def carried_over(name: str) -> Unsupported:
 def _slots_that_follow_data(trace: Trace) -> set[Slot]:
     """The slots whose values depend on the elements of an input, or on chance."""
     given = {each.example.slot for each in trace.inputs if isinstance(each.example, TensorExample)}
-    return slots_that_follow(trace, given, _is_random)
+    return slots_that_follow(trace, given, is_random)
 
 
 def slots_that_follow(
@@ -103,5 +103,5 @@ def slots_that_follow(
     return following | {view for view, base in bases.items() if base in following}
 
 
-def _is_random(step: Step) -> bool:
+def is_random(step: Step) -> bool:
     return step.operator.startswith("aten.") and torch.Tag.nondeterministic_seeded in operator_named(step.operator).tags

@@ -64,7 +64,7 @@ def is_overwrite(node: Update) -> bool:
 def accumulated(node: Update) -> Expr | None:
     """What each step combines with the element at its place, if it is best done by an atomic operation."""
     value, own = node.value, own_loads(node)
-    if len(own) != 1 or own[0].args[1:] != node.indices or own[0] in loads(*node.indices, node.condition):
+    if own != [node.output[node.indices]] or own[0] in loads(*node.indices, node.condition):
         return None
     if separate_steps(node) and not goes_by_data(node):
         return None

@@ -1,7 +1,7 @@
 """Chooses the order of each tensor's axes in memory.
 
-What crosses the boundary of our code is contiguous, and an order that is set stays. Otherwise a tensor lies as the tuned kernel that reads it would
-like, or else like the largest tensor that it is computed from.
+What crosses the boundary of our code is contiguous, and an order that is set stays. Otherwise a tensor lies as the
+tuned kernel that reads it would like, or else like the largest tensor that it is computed from.
 """
 
 from __future__ import annotations

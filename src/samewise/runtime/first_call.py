@@ -11,7 +11,7 @@ import torch
 from samewise.capture import GuardFailed, replay
 from samewise.capture.difference import with_empty_filled
 from samewise.capture.marks import copy_leaves, random_state_kept
-from samewise.capture.state import slots_that_follow
+from samewise.capture.state import is_random, slots_that_follow
 from samewise.errors import DeviceFailure
 from samewise.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from samewise.ir.trace import Slot, Trace
@@ -42,7 +42,7 @@ def verify(
 
     def observe(function: Callable[[list[Any]], list[Any]]) -> list[Any]:
         copies = dict(zip(changing, copy_leaves([leaves[k] for k in changing]), strict=True))
-        with random_state_kept(), warnings.catch_warnings():
+        with random_state_kept(lambda: any(map(is_random, trace.steps))), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The call itself will warn.
             return [*function([copies.get(k, leaf) for k, leaf in enumerate(leaves)]), *copies.values()]
 

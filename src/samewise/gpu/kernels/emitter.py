@@ -94,9 +94,8 @@ class Emitter:
             return
         pointers = self.element(tensor, address)
         for k in range(width):
-            f.do(
-                f"store {f.lane(value, k)}, {f.lane(pointers, k).convert('addrspacecast', _GLOBAL)}, align {BYTES[value.kind]}"
-            )
+            pointer = f.lane(pointers, k).convert("addrspacecast", _GLOBAL)
+            f.do(f"store {f.lane(value, k)}, {pointer}, align {BYTES[value.kind]}")
 
     def accumulate(self, kind: str, total: Register, body: Term) -> Register:
         """One more term of a reduction."""
