@@ -12,6 +12,7 @@ from torch import nn
 import samewise
 from sameness import assert_same_as_eager, within
 from samewise.errors import DeviceFailure
+from samewise.following import weights
 from samewise.gpu.kernels import libraries
 from samewise.gpu.plans import Plan
 
@@ -174,6 +175,22 @@ def test_the_backend_of_torch_compile(gpu):
             x = gpu.put(torch.randn(2, 3, side, side))
             torch.testing.assert_close(compiled(x), model(x))
             model[1].running_mean.data += 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_writes_that_pytorch_does_not_count_are_followed(gpu, monkeypatch, dtype):
+    monkeypatch.setattr(weights, "_is_in_host_memory", lambda _: False)
+    model = gpu.put(nn.Sequential(nn.Conv2d(3, 20, 3), nn.BatchNorm2d(20), nn.PReLU()).to(dtype).eval())
+    x = gpu.put(torch.randn(2, 3, 5, 5).to(dtype))
+    compiled = gpu.compile(model, x)
+    changes = [model[0].weight.data.neg_, model[2].weight.data.zero_, model[1].running_mean.data.normal_]
+    with torch.no_grad():
+        for change in (*changes, lambda: model.train()(x + 9) is model.eval()):
+            before = compiled(x)
+            change()
+            assert not torch.equal(model(x), before)
+            torch.testing.assert_close(compiled(x), model(x), rtol=2e-2, atol=2e-2)
+    assert compiled.variants == 1
 
 
 def test_profile_and_explain_name_the_library_calls(gpu):

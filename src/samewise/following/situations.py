@@ -114,9 +114,7 @@ class Follower:
         self.note_weights(survey, folded)
 
     def note_weights(self, survey: Survey, folded: Sequence[torch.Tensor]) -> None:
-        # On a GPU, only this count shows that a batch norm has updated its statistics.
-        counts = (getattr(each, "num_batches_tracked", None) for each in survey.modules if _is_norm(each))
-        self.weights.add(survey.tensors, [*folded, *(each for each in counts if each is not None and not each.is_cpu)])
+        self.weights.add(survey.tensors, folded)
         self.before_folding()
 
     def before_folding(self) -> None:
@@ -220,10 +218,6 @@ class Follower:
             if self._short_lives[holder] >= _SHORT_LIVES_OF_A_GUARD:
                 self.restless = place.name
         return places
-
-
-def _is_norm(module: torch.nn.Module) -> bool:
-    return bool(vars(module).get("track_running_stats"))
 
 
 def _reachable(places: Sequence[Place], survey: Survey) -> list[Place]:

@@ -1,7 +1,7 @@
 """Notices when a model's tensors have changed since they were read.
 
 `.data`, NumPy, fused optimisers and batch norm write without PyTorch counting it, and inference tensors have no count.
-So a few words of each weight on the CPU are compared too, at other places in each call. Memory on a GPU is never read.
+So a few words of each weight on the CPU are compared too, at other places in each call. `remote` does so on a GPU.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import torch
 from samewise.capture import private, version_of
 from samewise.capture.recorder import objection_to
 from samewise.following.layouts import rows_of_tensor
+from samewise.following.remote import RemoteSample, RemoteSamples, remote_sample
 from samewise.following.words import ALL_BITS, Words
 from samewise.runtime.arrays import span_of
 
@@ -39,7 +40,7 @@ class _Watched(NamedTuple):
     alias: torch.Tensor
     geometry: tuple[Any, ...]
     version: tuple[int | None, int] | None
-    samples: _Rows | None
+    samples: _Rows | RemoteSample | None
 
 
 class WeightChanges(NamedTuple):
@@ -90,11 +91,12 @@ class WeightWatch:
 
     def holds(self) -> bool:
         """If not, `changes` has the last word."""
-        headers, rounds, _ = self._tables
+        headers, rounds, remote, _ = self._tables
         if headers is None:
             is_unmoved = not any(_is_reshaped(each) or _is_counted(each) for each in list(self._watched.values()))
-            return is_unmoved and next(rounds).first_change() is None
-        return headers.first_change() is None and next(rounds).first_change() is None
+        else:
+            is_unmoved = headers.first_change() is None
+        return is_unmoved and next(rounds).first_change() is None and (remote is None or remote.hold())
 
     def changes(self) -> WeightChanges:
         """What has changed is taken as it is now, so each change is told once."""
@@ -115,11 +117,17 @@ class WeightWatch:
         headers = None if None in rows else Words([row for each in rows for row in each or ()])
         if any(_is_reshaped(each) or _is_counted(each) for each in watched):
             headers = None  # They would vouch for a change that has not been told.
-        samples = [each.samples for each in watched if each.samples is not None]
+        samples = [each.samples for each in watched if isinstance(each.samples, np.ndarray)]
+        remote = [each.samples for each in watched if isinstance(each.samples, RemoteSample)]
         table = np.concatenate(samples, axis=1) if samples else np.empty((_ROUNDS, 0, 3), np.uint64)
         rounds = np.split(table, _ROUNDS // _ROUNDS_AT_ONCE if len(samples) <= _FEW_TENSORS else _ROUNDS)
         # A call that is under way keeps the memory that its tables point to.
-        self._tables = headers, itertools.cycle([Words(each) for each in rounds]), watched
+        self._tables = (
+            headers,
+            itertools.cycle([Words(each) for each in rounds]),
+            RemoteSamples(remote) if remote else None,
+            watched,
+        )
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -138,10 +146,15 @@ def _geometry(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def _as_it_is(tensor: torch.Tensor, with_values: bool) -> _Watched:
     with private.unobserved():
-        samples = _sample(tensor) if with_values and tensor.is_cpu and tensor.numel() else None
+        sample = _sample if _is_in_host_memory(tensor) else remote_sample
+        samples = sample(tensor) if with_values and tensor.numel() else None
         return _Watched(
             tensor, tensor.detach(), _geometry(tensor), version_of(tensor) if with_values else None, samples
         )
+
+
+def _is_in_host_memory(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
 
 
 def _is_reshaped(each: _Watched) -> bool:
@@ -154,6 +167,8 @@ def _is_counted(each: _Watched) -> bool:
 
 def _differs(each: _Watched) -> bool:
     """Only for a tensor whose memory has not moved."""
+    if isinstance(each.samples, RemoteSample):
+        return not RemoteSamples([each.samples]).hold()
     return each.samples is not None and Words(each.samples).first_change() is not None
 
 
