@@ -21,7 +21,7 @@ from samewise.kernels.kernel import Context
 from samewise.passes.constants import constant_tensors
 from samewise.passes.pipeline import optimise
 from samewise.runtime import code
-from samewise.runtime.folding import Store, fold
+from samewise.runtime.folding import Store, fold, split_constants
 from samewise.runtime.pool import thread_count
 from samewise.runtime.schedule import Schedule
 from samewise.runtime.trees import leaf_names
@@ -37,16 +37,13 @@ class ExportedProgram:
     def __init__(self, graph: Graph, target: Target, store: Store) -> None:
         self.graph, host = graph, host_target()
         graph = optimise(graph, target, lambda *_: None)
-        constant = constant_tensors(graph)
-        folded = [node for node in graph.nodes if isinstance(node, Definition) and node.output in constant]
-        nodes = [node for node in graph.nodes if not isinstance(node, Definition) or node.output not in constant]
+        folded, nodes, wanted = split_constants(graph, constant_tensors(graph))
         # Weights are packed here, in this machine's instructions, to the widths of the target's tiles.
         stand_in = dataclasses.replace(host, lanes=target.lanes, registers=target.registers, cache=target.cache)
         here, there = (Context(each, graph.orders, Evaluator(graph.example)) for each in (stand_in, target))
         steps = [(node, kernels_for(node, here)) for node in folded]
         libraries = code.link((kernel for _, kernels in steps for kernel in kernels), host)
         addresses = {name: library.addresses[name] for name, library in libraries.items()}
-        wanted = {tensor for node in nodes for tensor in node.inputs if tensor in constant}
         self.constants = fold(graph.constants, steps, wanted, addresses, store, thread_count(None))
         kernels = {node: kernels_for(node, there) for node in nodes if isinstance(node, Definition)}
         schedule = Schedule(self.graph, nodes, kernels, self.constants)

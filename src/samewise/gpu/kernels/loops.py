@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -78,9 +79,7 @@ def _by_groups(node: Node, output: Tensor, emit: Emitter, variables: list[Expr],
     source = max(loads(*shared), key=lambda each: len(each.variables), default=None)
     is_interleaved = bool(outer) and source is not None and stride_along(source.args[1], outer[-1]) == 1
     lengths = [math.prod(each.extent for each in loop) for loop in (inner, *(each.detail[1] for each in shared))]
-    length = lengths[0]
-    for each in lengths[1:]:
-        length = maximum(length, each)
+    length = functools.reduce(maximum, lengths)
     everything = list(variables)
     if is_interleaved:
         outer, terms = _with_vectors(emit, outer, terms, fitting_width(outer[-1], terms))
