@@ -20,6 +20,7 @@ lint: $(call extra,test) $(call extra,lint)
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
+	$(BIN)/lint-imports --no-cache
 
 demo: $(call extra,examples)
 	$(BIN)/python examples/demo.py

@@ -10,7 +10,8 @@ from unittest import mock
 import torch
 import transformers
 
-from samewise.runtime.pool import thread_count
+from samewise.options import read_options
+from samewise.runtime.engine import Engine
 from samewise.runtime.variant import Variant
 
 PROMPTS = ("The history of the bicycle begins", "Water boils at a lower temperature on a mountain, because")
@@ -22,7 +23,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()
-    threads = thread_count(options.threads)
+    threads = Engine(read_options(threads=options.threads)).threads
     os.environ["SAMEWISE_THREADS"] = str(threads)
     torch.set_num_threads(threads)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, trust_remote_code=False)

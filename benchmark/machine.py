@@ -13,9 +13,10 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from samewise.runtime import code
-from samewise.target import affinity, peak
-from samewise.target.cpu import TARGETS, runnable_targets
+from samewise.codegen import code
+from samewise.codegen.targets import TARGETS, runnable_targets
+from samewise.cpu import peak
+from samewise.system import affinity
 
 # About 50 ms a try.
 _STEPS = 20_000_000

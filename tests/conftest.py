@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from samewise.compiler.dumping import Dump
 from samewise.ir.checker import check
-from samewise.runtime.dumping import Dump
 
 # An example compiles a model, which is far slower than Hypothesis expects a test to be.
 _PATIENT = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}

@@ -20,12 +20,13 @@ from pathlib import Path
 import numpy as np
 
 import samewise
+from samewise.calls.trees import unflatten
 from samewise.ir.trace import NumberExample, TensorExample
+from samewise.options import Options
 from samewise.runtime.engine import Engine
-from samewise.runtime.trees import unflatten
 from samewise.saving.container import pack, unpack
 from samewise.saving.contents import DESCRIPTION
-from samewise.saving.model import SavedModel, read_file
+from samewise.saving.loaded import SavedModel, read_file
 from samewise.saving.structures import with_classes
 
 _NUMBERS = (0, 1, -1, 2, -2, 3, 5, 7, -9, 64, 1000, 2**20, 2**31, 2**40, 2**48, 2**62, 2**63 - 1, -(2**63), 2**64)
@@ -143,14 +144,14 @@ def _try(path, rng):
     try:
         contents = read_file(path)
         fitted = _with_fitting_shapes(contents) if rng.random() < 0.8 else contents
-        model = SavedModel(fitted, Engine(threads=1))
+        model = SavedModel(fitted, Engine(Options(threads=1)))
     except (samewise.LoadError, MemoryError):
         return "refused"
     outcome = "raised"
     for change in (int, lambda n: n + 3 * (n % 2), lambda n: rng.choice((n, n, n, 0, 1, n + 1, 2 * n))):
         args, kwargs = _arguments(contents.recordings[0], rng, change)
         with contextlib.suppress(Exception):
-            results = model(*args, **kwargs)
+            results = model.call(args, kwargs)
             for result in results if isinstance(results, tuple | list) else [results]:
                 if isinstance(result, np.ndarray) and result.size < 10**6:
                     result.copy()

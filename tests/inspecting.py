@@ -3,18 +3,18 @@
 import torch
 
 import samewise
+from samewise.codegen.kernel import Context
+from samewise.codegen.targets import TARGETS
+from samewise.cpu.kernels.generate import kernels_for
+from samewise.cpu.passes.pipeline import optimise
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.graph import Definition
-from samewise.kernels.generate import kernels_for
-from samewise.kernels.kernel import Context
 from samewise.passes.constants import constant_tensors
-from samewise.passes.pipeline import optimise
-from samewise.target.cpu import TARGETS
 
 
 def program_of(model, *example, **options):
     compiled = samewise.compile(model, example, fallback=False, **options)
-    ((variant,),) = compiled._variants.values()
+    ((variant,),) = compiled._model._variants.values()
     return variant.program
 
 

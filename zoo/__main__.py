@@ -14,8 +14,9 @@ from pathlib import Path
 
 import torch
 
-from samewise.runtime.pool import thread_count
-from samewise.target.cpu import target_to_run
+from samewise.codegen.targets import target_to_run
+from samewise.options import read_options
+from samewise.runtime.engine import Engine
 from zoo import table, trial
 from zoo.trial import Result
 
@@ -48,7 +49,7 @@ def main() -> int:
     known = _read(log)
     setting = (
         f"Written by `make zoo` with PyTorch {torch.__version__}, on {platform.machine()} "
-        f"({target_to_run(None).name}, threads: {thread_count(None)})."
+        f"({target_to_run(read_options().target).name}, threads: {Engine(read_options()).threads})."
     )
     page = table.page([known[name] for name in everything if name in known], setting)
     (options.table or log.with_suffix(".md")).write_text(page)

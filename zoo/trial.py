@@ -15,7 +15,7 @@ import torch
 
 import samewise
 from conformance.comparison import describe_error, first_difference, observe, tree_difference
-from samewise.runtime.trees import flatten, unflatten
+from samewise.calls.trees import flatten, unflatten
 from zoo import detectors, families, flops, forests, pretrained, sequences
 from zoo.subject import Call, Subject
 

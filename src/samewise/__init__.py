@@ -6,7 +6,7 @@ if sys.platform == "win32":
     raise ImportError("samewise does not support Windows: use Linux or macOS, or run it under WSL")
 
 from samewise.api import compile, load
-from samewise.compiled import CompiledModel
+from samewise.api.compiled import CompiledModel
 from samewise.errors import CompileError, FallbackWarning, LoadError
 from samewise.resizing import interpolate
 from samewise.verifying import verify

@@ -3,8 +3,18 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import dataclass
 
-from samewise.ir.trace import Origin
+
+@dataclass(frozen=True)
+class Origin:
+    """The line of the user's code that a step came from."""
+
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    source: str = ""
+    layer: str = ""
 
 
 class CompileError(NotImplementedError):

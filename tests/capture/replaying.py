@@ -4,8 +4,8 @@ import copy
 
 import torch
 
+from samewise.calls.trees import flatten, unflatten
 from samewise.capture import capture, replay
-from samewise.runtime.trees import flatten, unflatten
 
 
 def flatten_call(*args, **kwargs):

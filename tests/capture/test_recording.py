@@ -129,7 +129,7 @@ def test_neither_dynamo_nor_sympy_is_imported():
     program = """
 import sys, torch
 from samewise.capture import capture
-from samewise.runtime.trees import flatten
+from samewise.calls.trees import flatten
 leaves, structure = flatten(((torch.ones(1, 2, 3),), {}), torch.is_tensor)
 capture(lambda x: torch.nn.functional.interpolate(x, max(x.shape[2], 4)) * x.shape[0] ** 0.5, structure, leaves)
 print("sympy" in sys.modules or "torch._dynamo" in sys.modules)

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 
 from capture.replaying import assert_needs_no_guard, assert_replays, captured, flatten_call, operators, replayed
+from samewise.calls.trees import flatten
 from samewise.capture import GuardFailed, capture, replay
 from samewise.ir.trace import NumberExample
-from samewise.runtime.trees import flatten
 
 
 def pair(size):

@@ -15,10 +15,10 @@ from torch import nn
 
 import samewise
 from samewise.cli.calls import recordings_of
+from samewise.codegen.targets import target_to_run
 from samewise.export import export_c
 from samewise.export.interface import DTYPE_CODES, Status
 from samewise.operators import registry
-from samewise.target.cpu import target_to_run
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -49,7 +49,7 @@ class Exported:
         if saved:
             fast.save(folder / "saved")
             fast = samewise.load(folder / "saved")
-        for name, pieces in export_c(recordings_of(fast), "net", target_to_run()).items():
+        for name, pieces in export_c(recordings_of(fast), "net", target_to_run(None)).items():
             (folder / name).write_bytes(b"".join(pieces))
         subprocess.run(["cc", "-shared", "net.o", "-lm", "-lpthread", "-o", "net.so"], cwd=folder, check=True)
         self.library, self.handle = ctypes.CDLL(str(folder / "net.so")), ctypes.c_void_p()

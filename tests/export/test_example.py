@@ -14,8 +14,8 @@ from torch.nn import functional
 
 import samewise
 from samewise.cli import main
+from samewise.codegen.targets import runnable_targets
 from samewise.export.interface import Status
-from samewise.target.cpu import runnable_targets
 
 SOURCE = Path(__file__).parents[2] / "examples" / "classify.c"
 

@@ -46,4 +46,4 @@ class Hardware(Simulated):
 
 def kinds_of_kernels(compiled):
     """Of those that the calls of its first variant run."""
-    return [kernel.kind for segment in compiled._all_variants()[0].program.segments for kernel in segment.kernels]
+    return [kernel.kind for segment in compiled._model.all_variants()[0].program.segments for kernel in segment.kernels]

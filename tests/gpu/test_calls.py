@@ -12,9 +12,9 @@ from torch import nn
 import samewise
 from sameness import assert_same_as_eager, within
 from samewise.errors import DeviceFailure
-from samewise.following import weights
 from samewise.gpu.kernels import libraries
-from samewise.gpu.plans import Plan
+from samewise.model.following import weights
+from samewise.runtime.gpu_plans import Plan
 
 
 def network():

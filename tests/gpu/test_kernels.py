@@ -188,7 +188,7 @@ def test_large_tensors_take_the_program_with_wide_indices(gpu, monkeypatch):
     monkeypatch.setattr(assume_small, "LONGEST", 100)
     model = lambda x: (x.softmax(1).cumsum(0), x.sort().values, x.t() * 2)  # noqa: E731
     compiled = gpu.assert_same(model, *floats((4, 5), (33, 70), (2, 3)), variants=1)
-    assert compiled._all_variants()[0].general_program().segments
+    assert compiled._model.all_variants()[0].general_program().segments
 
 
 def test_a_tensor_of_more_than_four_billion_elements(hardware):

@@ -7,8 +7,8 @@ from torch import nn
 
 from inspecting import kinds_of_kernels, program_of
 from sameness import assert_same_as_eager
+from samewise.codegen.targets import runnable_targets
 from samewise.ir.printer import listing
-from samewise.target.cpu import runnable_targets
 
 
 class Residual(nn.Module):

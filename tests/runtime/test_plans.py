@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from benchmark import models
 from inspecting import plan_of, program_of, shaped
-from samewise.runtime import pool
+from samewise.cpu import pool
 
 
 @pytest.fixture(scope="module")

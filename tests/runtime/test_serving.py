@@ -13,9 +13,9 @@ from torch.testing import assert_close
 import samewise
 from benchmark.soak import soak
 from samewise.capture.runs import LOCK
+from samewise.codegen import llvm
+from samewise.options import read_options
 from samewise.runtime.arenas import Arenas
-from samewise.runtime.pool import thread_count
-from samewise.target import llvm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -55,7 +55,7 @@ def threaded():
     return fast
 
 
-@pytest.mark.parametrize("lock", [lambda fast: fast._engine.lock, lambda _: llvm.LOCK, lambda _: LOCK])
+@pytest.mark.parametrize("lock", [lambda fast: fast._model.engine.lock, lambda _: llvm.LOCK, lambda _: LOCK])
 def test_a_child_can_run_and_compile_though_another_thread_held_a_lock(lock, threaded):
     is_held = threading.Event()
 
@@ -100,7 +100,7 @@ def test_the_number_of_threads_can_be_set(threaded, monkeypatch):
     threaded.threads = 3
     assert_close(threaded(torch.zeros(10**6)), torch.ones(10**6))
     monkeypatch.setenv("SAMEWISE_THREADS", "5")
-    assert (threaded.threads, thread_count(None), thread_count(1)) == (3, 5, 1)
+    assert (threaded.threads, read_options().threads, read_options(threads=1).threads) == (3, 5, 1)
     for bad in (0, -1, 1.5, True, "many"):
         with pytest.raises(ValueError, match="number of threads"):
             threaded.threads = bad

@@ -7,7 +7,7 @@ from torch import nn
 
 from inspecting import plan_of, program_of
 from sameness import assert_same_as_eager, within_share_of_largest
-from samewise.runtime import slicing
+from samewise.compiler import slicing
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 import samewise
 from forging import forge, opened
+from samewise.calls.arrays import NUMPY
 from samewise.operators import registry
-from samewise.runtime.arrays import NUMPY
 from samewise.saving import limits
 
 _TABLE = torch.tensor([2, 0, 1])

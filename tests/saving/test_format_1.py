@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 import samewise
-from samewise.target.cpu import runnable_targets
+from samewise.codegen.targets import runnable_targets
 
 FILE = Path(__file__).with_name("format_1.samewise")
 
@@ -48,10 +48,10 @@ class Absent:
 sys.meta_path.insert(0, Absent())
 import samewise
 
-for stage in ("ir", "operators", "passes", "kernels", "target", "runtime"):
+for stage in ("ir", "operators", "passes", "codegen", "cpu", "weights", "compiler", "runtime"):
     package = importlib.import_module(f"samewise.{stage}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        if module.name not in ("samewise.runtime.fallback", "samewise.runtime.first_call"):
+        if not module.name.endswith(("fallback", "first_call", "gpu", "gpu_plans")):
             importlib.import_module(module.name)
 model = pickle.loads(pickle.dumps(samewise.load(sys.argv[1])))
 assert str(model.explain())

@@ -47,7 +47,7 @@ def _models():
 @pytest.mark.fuzz
 def test_no_forged_file_kills_or_hangs_the_loader(tmp_path, request):
     for name, (model, *example) in _models().items():
-        variants = samewise.compile(model, example, fallback=False)._all_variants()
+        variants = samewise.compile(model, example, fallback=False)._model.all_variants()
         write_atomically(tmp_path / f"{name}.samewise", pack(write_contents(variants, {})))
     first, count = request.config.getoption("--first-program"), 2 * request.config.getoption("--programs")
     command = [sys.executable, forging.__file__, tmp_path, str(first), str(count)]

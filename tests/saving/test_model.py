@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 import samewise
 from conformance.comparison import beyond_rounding, duplicate, first_difference, observe
-from samewise.target.cpu import runnable_targets
+from samewise.codegen.targets import runnable_targets
 
 
 def _cases(*names):
@@ -73,7 +73,9 @@ def test_a_file_saved_on_one_target_runs_on_another(target, path):
 )
 def test_a_loaded_model_has_the_kernels_that_it_had_live(model, path):
     def kernels(model):
-        return [kernel.name for segment in model._all_variants()[0].program.segments for kernel in segment.kernels]
+        return [
+            kernel.name for segment in model._model.all_variants()[0].program.segments for kernel in segment.kernels
+        ]
 
     compiled = samewise.compile(model, (torch.rand(1, 3, 8, 10),))
     compiled.save(path)

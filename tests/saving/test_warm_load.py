@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import samewise
-from samewise.runtime import generation, variant
+from samewise.compiler import generation
+from samewise.runtime import variant
 
 
 class Model(nn.Module):

@@ -1,7 +1,7 @@
 import itertools
 import re
 
-from samewise.ir.trace import Origin
+from samewise.errors import Origin
 from samewise.verifying.report import Finding, Kind, Report, Trial
 
 MARKUP = "<script>alert(1)</script>"

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from samewise.calls.effects import Effects
+from samewise.calls.trees import flatten, unflatten
 from samewise.capture.holders import END, WHOLE, Elements, Holder, Items, Place, attributes_of, container_of, is_same
 from samewise.capture.logs import is_dict_of_logs, is_log
 from samewise.capture.references import (
@@ -24,8 +26,6 @@ from samewise.capture.references import (
 from samewise.capture.survey import Survey
 from samewise.capture.symbols import example_of, is_symbolic, is_tensor_or_symbolic
 from samewise.errors import Unsupported
-from samewise.runtime.effects import Effects
-from samewise.runtime.trees import flatten, unflatten
 
 
 class Uncarried(Exception):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from samewise.calls.trees import Structure, flatten, leaf_names
 from samewise.capture.symbols import example_of
-from samewise.runtime.trees import Structure, flatten, leaf_names
 
 # Both sides run in PyTorch, but a library that knows that it is being compiled may choose another kernel.
 _TOLERANCES = {torch.float64: 1e-7, torch.float16: 2e-2, torch.bfloat16: 1e-1}

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from samewise.calls.trees import Structure, unflatten
 from samewise.capture.carrying import Uncarried
 from samewise.capture.comparison import Snapshot, describe_difference, snapshot, without_undefined
 from samewise.capture.marks import copy_leaves
@@ -18,7 +19,6 @@ from samewise.capture.survey import Survey
 from samewise.capture.tracing import Capture, capture
 from samewise.errors import Unsupported
 from samewise.ir.trace import Step, Trace
-from samewise.runtime.trees import Structure, unflatten
 
 # What a run leaves in its inputs, its written weights and its result, by name; or else its error.
 Observation: TypeAlias = "dict[str, Snapshot] | Exception"

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from samewise.runtime.trees import slots_of
+from samewise.calls.trees import slots_of
 
 Contents: TypeAlias = "dict[Any, Any]"
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from samewise.calls.trees import flatten
 from samewise.capture.origins import is_installed, is_machinery
 from samewise.capture.recorder import Recorder
 from samewise.capture.symbols import is_symbolic, is_tensor_or_symbolic
-from samewise.runtime.trees import flatten
 
 MEMOISED: Any = type(functools.cache(len))
 

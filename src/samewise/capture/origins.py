@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from samewise.ir.trace import Origin
+from samewise.errors import Origin
 
 _MACHINERY = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parent.parent}{os.sep}", "<frozen ")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from samewise.calls.effects import Effects
+from samewise.calls.trees import flatten, is_mutable, slots_of, unflatten, walk
 from samewise.capture.survey import Survey
 from samewise.capture.symbols import is_symbolic, is_tensor_or_symbolic
-from samewise.runtime.effects import Effects
-from samewise.runtime.trees import flatten, is_mutable, slots_of, unflatten, walk
 
 
 class Reference(NamedTuple):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from samewise.calls.trees import Structure, flatten, leaf_names, unflatten, walk
 from samewise.capture.asserts import without_device_asserts
 from samewise.capture.autocast import without_cached_casts
 from samewise.capture.carrying import Carrier
@@ -26,8 +27,7 @@ from samewise.capture.survey import Survey
 from samewise.capture.symbols import example_of, is_tensor_or_symbolic
 from samewise.errors import Unsupported
 from samewise.ir.trace import Slot, Trace
-from samewise.runtime.trees import Structure, flatten, leaf_names, unflatten, walk
-from samewise.target import forking
+from samewise.system import forking
 
 Model = Callable[..., Any]
 

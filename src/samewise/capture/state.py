@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from samewise.calls.trees import flatten, unflatten
 from samewise.capture.comparison import describe_difference, snapshot
 from samewise.capture.replay import slots_read_by
 from samewise.capture.runs import TracedRun
@@ -20,7 +21,6 @@ from samewise.capture.survey import Survey
 from samewise.capture.symbols import is_symbolic, is_tensor_or_symbolic, node_of
 from samewise.errors import Unsupported
 from samewise.ir.trace import Slot, Step, TensorExample, Trace
-from samewise.runtime.trees import flatten, unflatten
 
 _READ_NO_DATA = ("size", "stride", "storage_offset", "is_contiguous")
 _FACTORIES = tuple(

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from samewise.calls.trees import flatten
 from samewise.capture import private
 from samewise.capture.bytecode import globals_in, names_in, texts_in
 from samewise.capture.holders import (
@@ -40,7 +41,6 @@ from samewise.capture.holders import (
 from samewise.capture.memoised import MEMOISED
 from samewise.capture.origins import is_installed, is_machinery
 from samewise.capture.symbols import is_symbolic
-from samewise.runtime.trees import flatten
 
 # Python calls these without naming them.
 _IMPLICIT_METHODS = (

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from samewise.calls.trees import Structure
 from samewise.capture import private
 from samewise.capture.carrying import Carrier, Uncarried, ask_to_carry
 from samewise.capture.functions import COMPUTES_GRADIENTS
@@ -20,7 +21,6 @@ from samewise.capture.state import refuse_state
 from samewise.capture.survey import Survey
 from samewise.errors import Unsupported
 from samewise.ir.trace import Trace
-from samewise.runtime.trees import Structure
 
 
 @dataclass(frozen=True)

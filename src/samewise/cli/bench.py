@@ -8,6 +8,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from samewise.api.compiled import CompiledModel
+from samewise.calls.signatures import is_array
+from samewise.calls.trees import flatten
 from samewise.cli.calls import call_with, recordings_of
 from samewise.cli.models import (
     add_engine_arguments,
@@ -19,10 +22,7 @@ from samewise.cli.models import (
 )
 from samewise.cli.reporting import CommandError, Report, progress
 from samewise.cli.shapes import InputShape, filled
-from samewise.compiled import CompiledModel
 from samewise.ir.trace import NumberExample
-from samewise.runtime.signatures import is_array
-from samewise.runtime.trees import flatten
 
 EXAMPLES = """\
 samewise bench timm:resnet50 --threads 4
@@ -58,7 +58,8 @@ def run(options: argparse.Namespace) -> Report:
             times["eager"] = _time(lambda: source.model(*args, **kwargs), options.seconds)
 
     shapes = [list(x.shape) for x in flatten((args, kwargs), is_array)[0]]
-    target, fallbacks = model._engine.gpu_target or model._engine.cpu.target.name, len(model.fallbacks)
+    engine = model._model.engine
+    target, fallbacks = engine.gpu_target or engine.cpu.target.name, len(model.fallbacks)
     data = {"shapes": shapes, "target": target, "threads": model.threads, "fallbacks": fallbacks}
     lines = [
         f"Inputs {', '.join(map(str, shapes))}; target {target}; threads {model.threads}; fallbacks {fallbacks}",

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from samewise.api.compiled import CompiledModel
+from samewise.calls.trees import flatten, leaf_names, unflatten
 from samewise.cli.reporting import CommandError
-from samewise.compiled import CompiledModel
 from samewise.ir.trace import NumberExample
-from samewise.runtime.trees import flatten, leaf_names, unflatten
 from samewise.runtime.variant import Recording
 from samewise.saving.structures import with_classes
 
 
 def recordings_of(model: CompiledModel) -> list[Recording]:
-    return [variant.recording for variant in model._all_variants()]
+    return [variant.recording for variant in model._model.all_variants()]
 
 
 def call_with(model: CompiledModel, arrays: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from samewise.api.compiled import CompiledModel
 from samewise.cli.files import Arrays, read_arrays
 from samewise.cli.reporting import CommandError, say
-from samewise.compiled import CompiledModel
 
 Outcome: TypeAlias = "Arrays | BaseException"
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from samewise.cli.models import require_saved
 from samewise.cli.reporting import Report, progress
-from samewise.target.cpu import TARGETS, target_to_run
+from samewise.codegen.targets import TARGETS, target_to_run
+from samewise.options import read_options
 
 EXAMPLES = """\
 samewise export-c resnet.samewise -o build
@@ -31,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Report:
     from samewise.export import export_c
     from samewise.saving.container import write_atomically
-    from samewise.saving.model import read_file
+    from samewise.saving.loaded import read_file
 
-    target = TARGETS[options.target] if options.target else target_to_run()
+    target = TARGETS[options.target] if options.target else target_to_run(read_options().target)
     require_saved(options.model)
     # Loading would compile the model for this CPU, which need not be able to run it.
     recordings = read_file(Path(options.model)).recordings

@@ -14,7 +14,7 @@ from typing import Any
 import samewise
 from samewise.cli.reporting import CommandError, progress
 from samewise.cli.shapes import InputShape, filled
-from samewise.target.cpu import GPU_TARGETS, TARGETS
+from samewise.codegen.targets import GPU_TARGETS, TARGETS
 
 _KINDS = "file.py:function, a torch.export file (.pt2), timm:NAME or hf:NAME"
 

@@ -11,12 +11,12 @@ import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from samewise.api.compiled import CompiledModel
 from samewise.cli.calls import call_with, named_results
 from samewise.cli.cluster import Outcome, spread
 from samewise.cli.files import Arrays, read_arrays, write_arrays
 from samewise.cli.models import add_engine_arguments, load_saved
 from samewise.cli.reporting import CommandError, Report, describe_error, progress, say
-from samewise.compiled import CompiledModel
 
 EXAMPLES = """\
 samewise run resnet.samewise photos/*.npy -o scores

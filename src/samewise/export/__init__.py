@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from samewise.codegen.builder import module
+from samewise.codegen.targets import Target
+from samewise.cpu.pool import driver_text
 from samewise.export.entry import entry_functions
 from samewise.export.header import header_text
 from samewise.export.linking import object_file
 from samewise.export.programs import paths_of
 from samewise.export.weights import Weights
-from samewise.runtime.pool import driver_text
 from samewise.runtime.variant import Recording
-from samewise.target.builder import module
-from samewise.target.cpu import Target
 
 
 def export_c(recordings: Sequence[Recording], name: str, target: Target) -> dict[str, list[bytes | memoryview]]:

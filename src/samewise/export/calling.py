@@ -10,6 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from samewise.codegen import instructions
+from samewise.codegen.builder import Register, Variable
+from samewise.codegen.instructions import stored_kind
+from samewise.codegen.kernel import THREADS
+from samewise.codegen.targets import Target
+from samewise.compiler.segments import Segment
 from samewise.errors import CompileError, located
 from samewise.export import handle
 from samewise.export.interface import DATA, DTYPE, DTYPE_CODES, RANK, SHAPE, TENSOR_WORDS, Status
@@ -27,13 +33,7 @@ from samewise.ir.graph import Alias, Condition, DataCheck, Failure, Read
 from samewise.ir.printer import formula
 from samewise.ir.scalars import all_of, any_of, equal, maximum, minimum
 from samewise.ir.trace import Slot
-from samewise.kernels import instructions
-from samewise.kernels.instructions import stored_kind
-from samewise.kernels.tiles import THREADS
-from samewise.runtime.memory import LINE
-from samewise.runtime.segments import Segment
-from samewise.target.builder import Register, Variable
-from samewise.target.cpu import Target
+from samewise.system.memory import LINE
 
 _STATUSES = {Failure.CHECK: Status.BAD_INPUT, Failure.GUARD: Status.NOT_SAVED, Failure.ASSUMPTION: Status.NEEDS_GENERAL}
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from samewise.codegen.builder import Register
+from samewise.codegen.targets import Target
 from samewise.export.interface import Status
 from samewise.export.native import Routine
-from samewise.target.builder import Register
-from samewise.target.cpu import Target
 
 
 class _Flag(NamedTuple):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from samewise.codegen.builder import Function
+from samewise.codegen.targets import Target
 from samewise.export.calling import ProgramWriter
 from samewise.export.handle import MUTEX, close_function, open_function
 from samewise.export.interface import DATA, TENSOR_WORDS, Status
@@ -11,8 +13,6 @@ from samewise.export.native import Routine
 from samewise.export.programs import CodePath
 from samewise.export.threads import pool_functions
 from samewise.export.weights import Weights
-from samewise.target.builder import Function
-from samewise.target.cpu import Target
 
 
 def entry_functions(

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from samewise.codegen.builder import Function, Register
+from samewise.codegen.targets import Target
 from samewise.export.cpu_check import require_cpu
 from samewise.export.interface import MAX_THREADS, Status
 from samewise.export.native import Routine
 from samewise.export.weights import Weights
-from samewise.runtime.memory import LINE
-from samewise.target.builder import Function, Register
-from samewise.target.cpu import Target
+from samewise.system.memory import LINE
 
 # The words of a model. The weights follow in the same block, and the buffers that it writes are among them.
 WEIGHTS, THREADS, ARENA, MUTEX = range(4)

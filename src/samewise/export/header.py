@@ -6,9 +6,9 @@ import re
 import textwrap
 from collections.abc import Sequence
 
+from samewise.codegen.targets import Target
 from samewise.export.interface import DTYPE_CODES, MAX_RANK, MAX_THREADS, Status
 from samewise.export.programs import CodePath, Port
-from samewise.target.cpu import Target
 
 _MEANINGS = {
     Status.OK: "",

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 
 from llvmlite import binding
 
-from samewise.target import llvm
-from samewise.target.baseline import baseline_of
-from samewise.target.cpu import Target
+from samewise.codegen import llvm
+from samewise.codegen.baseline import baseline_of
+from samewise.codegen.targets import Target
 
 
 def object_file(texts: Sequence[str], public: Collection[str], target: Target) -> bytes:

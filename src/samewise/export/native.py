@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from samewise.codegen.builder import Function, Operand, Register
 from samewise.export.interface import Status
-from samewise.runtime.memory import LINE
-from samewise.target.builder import Function, Operand, Register
+from samewise.system.memory import LINE
 
 # No machine has this many bytes, and sums of thousands of smaller blocks cannot overflow.
 MOST_BYTES = 1 << 48

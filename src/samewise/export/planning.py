@@ -8,15 +8,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from samewise.codegen.builder import Register, Variable
+from samewise.codegen.kernel import THREADS
+from samewise.compiler import segments
+from samewise.compiler.segments import Segment
+from samewise.cpu import pool
 from samewise.export.interface import Status
 from samewise.export.sizes import Sizes
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term
-from samewise.kernels.tiles import THREADS
-from samewise.runtime import memory, pool, segments
-from samewise.runtime.segments import Segment
-from samewise.target.builder import Register, Variable
+from samewise.system import memory
 
 
 class Planner:

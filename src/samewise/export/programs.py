@@ -8,27 +8,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from samewise.calls.trees import leaf_names
+from samewise.codegen import code
+from samewise.codegen.baseline import host_target
+from samewise.codegen.kernel import Context
+from samewise.codegen.targets import Target
+from samewise.compiler.folding import Store, fold, split_constants
+from samewise.compiler.schedule import Schedule
+from samewise.cpu.kernels.generate import kernels_for
+from samewise.cpu.passes.pipeline import optimise
 from samewise.errors import CompileError, Unsupported, located
 from samewise.export.interface import MAX_RANK
 from samewise.ir.dtypes import FLOAT64, INDEX, INT64, DType
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Shape, dtype_of
-from samewise.ir.graph import Alias, Condition, DataCheck, Definition, Failure, Fallback, Graph
+from samewise.ir.graph import Alias, Condition, DataCheck, Definition, Failure, Graph, TorchCall
 from samewise.ir.trace import Slot
-from samewise.kernels.generate import kernels_for
-from samewise.kernels.kernel import Context
 from samewise.passes.constants import constant_tensors
-from samewise.passes.pipeline import optimise
-from samewise.runtime import code
-from samewise.runtime.folding import Store, fold, split_constants
-from samewise.runtime.pool import thread_count
-from samewise.runtime.schedule import Schedule
-from samewise.runtime.trees import leaf_names
 from samewise.runtime.variant import Recording, lower_recording
 from samewise.saving.confining import confine
-from samewise.target.baseline import host_target
-from samewise.target.cpu import Target
+from samewise.system.host import available_cores
 
 
 class ExportedProgram:
@@ -44,7 +44,7 @@ class ExportedProgram:
         steps = [(node, kernels_for(node, here)) for node in folded]
         libraries = code.link((kernel for _, kernels in steps for kernel in kernels), host)
         addresses = {name: library.addresses[name] for name, library in libraries.items()}
-        self.constants = fold(graph.constants, steps, wanted, addresses, store, thread_count(None))
+        self.constants = fold(graph.constants, steps, wanted, addresses, store, available_cores())
         kernels = {node: kernels_for(node, there) for node in nodes if isinstance(node, Definition)}
         schedule = Schedule(self.graph, nodes, kernels, self.constants)
         self.segments, self.dead = schedule.segments, schedule.dead
@@ -136,6 +136,6 @@ def _lowered(recording: Recording, general: bool = False) -> Graph:
     """As a loaded model does it: whatever the file says, the program stays inside its tensors."""
     graph = lower_recording(recording, general=general)
     for node in graph.nodes:
-        if isinstance(node, Fallback):
+        if isinstance(node, TorchCall):
             raise CompileError(located(f"{node.step.operator} needs PyTorch: {node.why}", node.step.origin))
     return confine(graph)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 
+from samewise.codegen import instructions
+from samewise.codegen.builder import Register
 from samewise.errors import CompileError
 from samewise.export.interface import Status
 from samewise.export.native import MOST_BYTES, Routine
@@ -12,8 +14,6 @@ from samewise.ir import sizes
 from samewise.ir.dtypes import INDEX, DType
 from samewise.ir.expr import Expr, Shape, Term, dtype_of, highest, lowest
 from samewise.ir.rewriting import walk
-from samewise.kernels import instructions
-from samewise.target.builder import Register
 
 _TOO_LARGE = "this input needs more memory than any machine has"
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from samewise.codegen.builder import Function, Register
+from samewise.cpu import pool
 from samewise.export.interface import MAX_THREADS, Status
 from samewise.export.native import Routine
-from samewise.runtime import pool
-from samewise.target.builder import Function, Register
 
 _POOLS = f"@pools = private global [{MAX_THREADS + 1} x ptr] zeroinitializer, align 8"
 

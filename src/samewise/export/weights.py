@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from samewise.runtime.memory import LINE
+from samewise.system.memory import LINE
 
 _BLOCK_WORDS = 1 << 20
 

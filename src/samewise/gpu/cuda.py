@@ -19,7 +19,7 @@ from samewise.errors import DeviceFailure
 from samewise.gpu import ptx
 from samewise.gpu.driver import Work
 from samewise.gpu.kernels.kernel import Launch
-from samewise.target import affinity
+from samewise.system import affinity
 
 _MOST_ARGUMENTS = 4095
 # A recording keeps its memory, so none may need over this share of the GPU's. Launches cost little beside such work.

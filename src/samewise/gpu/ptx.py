@@ -8,10 +8,10 @@ from typing import Any
 
 from llvmlite import binding
 
+from samewise.codegen import llvm
 from samewise.errors import DeviceFailure
 from samewise.gpu.kernels.kernel import LIBDEVICE
-from samewise.runtime import cache
-from samewise.target import llvm
+from samewise.system import cache
 
 # Compute capabilities. The first has bfloat16, and the drivers of later GPUs compile the PTX of the second.
 OLDEST_ARCHITECTURE, _NEWEST_ARCHITECTURE = 80, 90

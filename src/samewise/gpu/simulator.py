@@ -17,6 +17,9 @@ from typing import Any
 
 import torch
 
+from samewise.codegen import code, instructions
+from samewise.codegen.builder import Function, Register, module
+from samewise.codegen.targets import SIMULATED_CUDA, target_to_run
 from samewise.gpu.driver import Work
 from samewise.gpu.kernels.kernel import (
     BARRIER,
@@ -29,11 +32,7 @@ from samewise.gpu.kernels.kernel import (
     Launch,
 )
 from samewise.ir.dtypes import BFLOAT16, FLOAT32
-from samewise.kernels import instructions
-from samewise.runtime import code
-from samewise.target import forking
-from samewise.target.builder import Function, Register, module
-from samewise.target.cpu import SIMULATED_CUDA, target_to_run
+from samewise.system import forking
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _HEAD = re.compile(r"define ptx_kernel void @\w+\((.*)\) #0 \{")

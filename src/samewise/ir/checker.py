@@ -5,7 +5,7 @@ from __future__ import annotations
 from samewise.ir.dtypes import BOOL, INDEX
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, axes, dtype_of, lowest, variables_of, varies
-from samewise.ir.graph import Attention, Compute, Condition, DataCheck, Fallback, Graph, MatMul, Node, Read, Update
+from samewise.ir.graph import Attention, Compute, Condition, DataCheck, Graph, MatMul, Node, Read, TorchCall, Update
 from samewise.ir.rewriting import symbols
 from samewise.ir.tiled import SUM, Product, Window
 
@@ -25,7 +25,7 @@ def check(graph: Graph) -> None:
         extents = [extent for output in node.outputs for extent in output.shape]
         if isinstance(node, Read):
             known.add(node.symbol)
-        elif isinstance(node, Fallback):
+        elif isinstance(node, TorchCall):
             known.update(symbols(*extents, *(each for each in node.results if isinstance(each, Expr))))
         sizes = [*extents, node.holds] if isinstance(node, Condition) else extents
         _expect(not any(map(varies, sizes)), node, "has a size that differs from element to element")

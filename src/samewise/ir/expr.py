@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeAlias, final
 
 from samewise.ir import numbers
 from samewise.ir.dtypes import BOOL, INDEX, DType
-from samewise.target import forking
+from samewise.system import forking
 
 Term: TypeAlias = "Expr | Any"  # An expression, or the plain number that it folded to.
 Shape: TypeAlias = "tuple[Term, ...]"

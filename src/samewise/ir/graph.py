@@ -1,6 +1,6 @@
 """A program: nodes in the order in which eager ran the operators that they come from.
 
-A node's expressions are written over `axes(shape)` of what it defines. `Read` and `Fallback` cut a program into
+A node's expressions are written over `axes(shape)` of what it defines. `Read` and `TorchCall` cut a program into
 segments, since the sizes after them are known only once the nodes before them have run.
 """
 
@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+from samewise.errors import Origin
 from samewise.ir.dtypes import DType
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Shape, Term, axes
 from samewise.ir.rewriting import loads, substitute
-from samewise.ir.trace import Origin, Slot, Step
+from samewise.ir.trace import Slot, Step
 
 AnyNode = TypeVar("AnyNode", bound="Node")
 
@@ -240,7 +241,7 @@ class Read(Node):
 
 
 @dataclass(frozen=True, eq=False)
-class Fallback(Node):
+class TorchCall(Node):
     """Runs the trace's step of that `number` in PyTorch. `results` has the step's own, then the new contents of each
     argument that it writes. A result is a tensor whose extents are new symbols, a symbol, or None. `devices` has
     the place of each tensor among the arguments in eager.
@@ -328,17 +329,17 @@ class Graph:
     on_host: frozenset[Tensor] = frozenset()
 
     @property
-    def fallbacks(self) -> list[Fallback]:
-        return [node for node in self.nodes if isinstance(node, Fallback)]
+    def fallbacks(self) -> list[TorchCall]:
+        return [node for node in self.nodes if isinstance(node, TorchCall)]
 
     @property
     def is_one_segment(self) -> bool:
-        return not any(isinstance(node, Read | Fallback) for node in self.nodes)
+        return not any(isinstance(node, Read | TorchCall) for node in self.nodes)
 
     @property
     def head_conditions(self) -> list[Condition]:
         """Those of the first segment, which the arguments alone settle."""
-        head = itertools.takewhile(lambda node: not isinstance(node, Read | Fallback), self.nodes)
+        head = itertools.takewhile(lambda node: not isinstance(node, Read | TorchCall), self.nodes)
         return [node for node in head if isinstance(node, Condition)]
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 
 from samewise.ir import sizes
 from samewise.ir.expr import Expr, Term
-from samewise.ir.graph import Compute, Condition, Fallback, Graph, Node
+from samewise.ir.graph import Compute, Condition, Graph, Node, TorchCall
 
 _INFIX = {
     "or": ("or", 1),
@@ -130,7 +130,7 @@ def _describe(node: Node) -> str:
         return show(node.body)
     if isinstance(node, Condition):
         return f"{node.reason.failure.name.lower()} {show(node.holds)}"
-    if isinstance(node, Fallback):
+    if isinstance(node, TorchCall):
         return f"fallback {node.step.operator}{show(tuple(node.arguments.values()))}"
     names = [field.name for field in dataclasses.fields(node) if field.name not in _UNSHOWN]
     return f"{type(node).__name__}({', '.join(f'{name}={show(getattr(node, name))}' for name in names)})"

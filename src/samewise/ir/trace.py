@@ -21,6 +21,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from samewise.errors import Origin
 from samewise.ir.dtypes import DType
 
 NUMBER_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
@@ -37,17 +38,6 @@ NUMBER_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "round": round,
     "select": lambda condition, chosen, otherwise: chosen if condition else otherwise,
 }
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The line of the user's code that a step came from."""
-
-    file: str = ""
-    line: int = 0
-    function: str = ""
-    source: str = ""
-    layer: str = ""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from samewise.errors import Origin
 from samewise.ir import numbers, sizes
 from samewise.ir.dtypes import BFLOAT16, DType
 from samewise.ir.elements import Tensor
@@ -16,7 +17,6 @@ from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term
 from samewise.ir.graph import Compute, Condition, Node
 from samewise.ir.scalars import constant, parts_of
-from samewise.ir.trace import Origin
 from samewise.operators.values import Contents, Storage, Value, of_tensor, whole
 
 Objection = Callable[[Node], "str | None"]

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from samewise.errors import Unsupported
+from samewise.errors import Origin, Unsupported
 from samewise.ir.dtypes import INDEX, DType
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, dtype_of, symbol
-from samewise.ir.graph import Alias, Fallback, Graph
+from samewise.ir.graph import Alias, Graph, TorchCall
 from samewise.ir.rewriting import symbols
 from samewise.ir.scalars import all_of, equal
-from samewise.ir.trace import NumberExample, Origin, Slot, Step, TensorExample, Trace
+from samewise.ir.trace import NumberExample, Slot, Step, TensorExample, Trace
 from samewise.operators import aliasing, python
 from samewise.operators.boundary import Boundary
 from samewise.operators.builder import Builder, Knowledge, Objection, Restart
@@ -240,7 +240,7 @@ class _Lowering:
         ]
         written = [builder.tensor(target.dtype, target.shape) for target in map(self._tensor_in, step.writes)]
         devices = {slot: self.devices[slot] for slot in held if slot in self.devices}
-        builder.nodes.append(Fallback(step, held, (*results, *written), why, op.number, devices, origins=op.origins))
+        builder.nodes.append(TorchCall(step, held, (*results, *written), why, op.number, devices, origins=op.origins))
         builder.is_cut = True
         for example, result in zip(step.results, results, strict=True):
             if isinstance(example, TensorExample) and isinstance(result, Tensor):

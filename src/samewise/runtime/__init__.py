@@ -1,1 +1,1 @@
-"""Calling compiled programs: arguments, threads, the cache and the saved file."""
+"""Runs an `Executable`: working memory, results, writes, and operators that fall back to PyTorch."""

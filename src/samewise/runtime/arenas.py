@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from samewise.runtime import memory
+from samewise.system import memory
 
 # After this many calls, the arenas that none of them had a use for are freed.
 _CALLS_PER_ROUND = 128

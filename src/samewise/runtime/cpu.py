@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from samewise.calls.arrays import NUMPY, Arrays, kind_of
+from samewise.codegen import code, llvm
+from samewise.codegen.targets import Target
+from samewise.compiler.dumping import Dump
+from samewise.compiler.folding import Store, fold, split_constants
+from samewise.compiler.generation import generate
+from samewise.compiler.segments import Plan, Segment
+from samewise.cpu import pool
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.graph import Graph, Node
-from samewise.runtime import code, memory, pool
 from samewise.runtime.arenas import Arenas
-from samewise.runtime.arrays import NUMPY, Arrays, kind_of
 from samewise.runtime.device import Executable, Stopwatch, failed_check
-from samewise.runtime.dumping import Dump
-from samewise.runtime.folding import Store, fold, split_constants
-from samewise.runtime.generation import generate
-from samewise.runtime.segments import Plan, Segment
-from samewise.target import llvm
-from samewise.target.cpu import Target
+from samewise.system import memory
 
 
 class Cpu:

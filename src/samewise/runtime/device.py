@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from samewise.calls.arrays import Arrays
+from samewise.codegen.kernel import Kernel
+from samewise.compiler.folding import Store
+from samewise.compiler.segments import Segment
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.graph import DataCheck, Definition, Graph, Node
-from samewise.kernels.kernel import Kernel
-from samewise.runtime.arrays import Arrays
-from samewise.runtime.folding import Store
-from samewise.runtime.segments import Segment
 
 # Told each kernel of a call, with the values of its sizes and the seconds that it took.
 Stopwatch = Callable[[Kernel, Evaluator, float], None]

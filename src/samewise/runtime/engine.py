@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
-import os
 import threading
 
+from samewise.codegen.targets import CUDA, GPU_TARGETS, target_to_run
+from samewise.compiler.folding import Store
 from samewise.errors import CompileError, Unsupported
+from samewise.options import Options, read_options
 from samewise.runtime.cpu import Cpu
 from samewise.runtime.device import Device
-from samewise.runtime.folding import Store
-from samewise.runtime.pool import thread_count
-from samewise.target.cpu import CUDA, GPU_TARGETS, target_to_run
+from samewise.system import forking, host
 
 
 class Engine:
-    """`target` and `threads` are as for `samewise.compile`. A model that uses no GPU runs on `gpu_target`, if set."""
+    """The devices, threads and locks of one model. If `gpu_target` is set, a trace that uses no GPU runs there."""
 
-    def __init__(self, target: str | None = None, threads: int | None = None) -> None:
-        name = self._name = target or os.environ.get("SAMEWISE_TARGET")
+    def __init__(self, options: Options) -> None:
+        self.options, name = options, options.target
         self.gpu_target = name if name in GPU_TARGETS else None
         try:
             self.cpu = Cpu(target_to_run(name))
         except Unsupported as refusal:
             raise CompileError(refusal.reason) from None
-        self.threads = thread_count(threads)
-        self.lock, self.state_lock = threading.RLock(), threading.RLock()
+        self.threads = options.threads or host.available_cores()
+        self.lock, self.state_lock = forking.awaited(threading.RLock()), forking.awaited(threading.RLock())
         self._gpus: dict[str, Device] = {}
         self.has_gpus = False
         if self.gpu_target:
@@ -33,7 +34,12 @@ class Engine:
 
     def twin(self) -> Engine:
         """One with the same settings, which shares nothing."""
-        return Engine(self._name, self.threads)
+        return Engine(self.options)
+
+    def set_threads(self, count: int | None) -> None:
+        """None stands for the default."""
+        self.options = dataclasses.replace(self.options, threads=read_options(threads=count).threads)
+        self.threads = self.options.threads or host.available_cores()
 
     def forget_weights(self) -> None:
         """Code that is built from now on folds the weights anew. Older code keeps what it has."""
@@ -45,11 +51,12 @@ class Engine:
         name = gpu or self.gpu_target
         if name is None:
             return self.cpu
-        from samewise.gpu import open_gpu
+        from samewise.gpu import open_driver
+        from samewise.runtime.gpu import Gpu
 
         with self.lock:
             if name not in self._gpus:
-                self._gpus[name], self.has_gpus = open_gpu(name), True
+                self._gpus[name], self.has_gpus = Gpu(open_driver(name)), True
             return self._gpus[name]
 
 

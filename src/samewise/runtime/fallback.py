@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
+from samewise.calls.arrays import torch_arrays
 from samewise.capture import run_step
 from samewise.ir.dtypes import BOOL, INDEX
 from samewise.ir.elements import Tensor
-from samewise.ir.graph import Fallback
+from samewise.ir.graph import TorchCall
 from samewise.ir.trace import Slot
-from samewise.runtime.arrays import torch_arrays
 
 
 class RaisedInPyTorch(Exception):
     """The operator's own error is its cause."""
 
 
-def run_in_pytorch(node: Fallback, arguments: dict[Slot, Any]) -> list[Any] | None:
+def run_in_pytorch(node: TorchCall, arguments: dict[Slot, Any]) -> list[Any] | None:
     """One value for each of `node.results`, each tensor contiguous and new; or None, if they are of other kinds."""
     step = node.step
     with torch.no_grad():

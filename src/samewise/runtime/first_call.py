@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from samewise.calls.signatures import as_tensors
 from samewise.capture import GuardFailed, replay
 from samewise.capture.difference import with_empty_filled
 from samewise.capture.marks import copy_leaves, random_state_kept
@@ -16,7 +17,6 @@ from samewise.errors import DeviceFailure
 from samewise.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from samewise.ir.trace import Slot, Trace
 from samewise.runtime.placing import placed_with
-from samewise.runtime.signatures import as_tensors
 
 if TYPE_CHECKING:
     from samewise.runtime.variant import Recording

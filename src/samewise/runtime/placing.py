@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from samewise.calls.arrays import torch_arrays
 from samewise.ir.trace import Argument, Named, Step, TensorExample, Trace
-from samewise.runtime.arrays import torch_arrays
 
 if TYPE_CHECKING:
     from samewise.runtime.variant import Recording

@@ -6,19 +6,19 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from samewise.calls.arrays import NUMPY, Arrays, kind_of, span_of, torch_arrays
+from samewise.compiler.schedule import Schedule
+from samewise.compiler.segments import Segment
 from samewise.errors import warn_of_rounding
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr
-from samewise.ir.graph import Alias, Condition, DataCheck, External, Failure, Fallback, Graph, Node, Read, Reason
+from samewise.ir.graph import Alias, Condition, DataCheck, External, Failure, Graph, Node, Read, Reason, TorchCall
 from samewise.ir.trace import Slot
-from samewise.runtime.arrays import NUMPY, Arrays, kind_of, span_of, torch_arrays
 from samewise.runtime.device import CheckFailed, Device, Stopwatch
 from samewise.runtime.engine import Engine
-from samewise.runtime.progress import Progress, names_of, remaining
+from samewise.runtime.prefix import SharedPrefix, names_of, remaining
 from samewise.runtime.replays import Replays, can_replay
-from samewise.runtime.schedule import Schedule
-from samewise.runtime.segments import Segment
 
 _NOTHING: frozenset[Any] = frozenset()
 
@@ -73,15 +73,15 @@ class Program:
     def _names(self) -> dict[Any, Hashable]:
         return names_of(self.executable.nodes, self.graph.meanings, self.executable.graph.orders, self._prefixes())
 
-    def _resume(self, progress: Progress, places: dict[Tensor, Any]) -> Schedule:
-        for other, count in progress.runs.items():
+    def _resume(self, prefix: SharedPrefix, places: dict[Tensor, Any]) -> Schedule:
+        for other, count in prefix.runs.items():
             if (id(other), count) not in self._asked:
                 self._ask_to_keep(other, count)
-        if not progress.runs:
+        if not prefix.runs:
             return self._schedule(_NOTHING)
-        found = {each: progress.tensors[name] for each, name in self._names.items() if name in progress.tensors}
+        found = {each: prefix.tensors[name] for each, name in self._names.items() if name in prefix.tensors}
         places.update(found)
-        return self._schedule(frozenset([*found, *(c for c, name in self._names.items() if name in progress.checks)]))
+        return self._schedule(frozenset([*found, *(c for c, name in self._names.items() if name in prefix.checks)]))
 
     def _ask_to_keep(self, other: Program, count: int) -> None:
         """From the next call on, what the first `count` segments of `other` compute for us outlives them."""
@@ -96,18 +96,18 @@ class Program:
                 other._schedules = {}
             self._asked.add((id(other), count))
 
-    def _note(self, progress: Progress, number: int, segment: Segment, places: dict[Tensor, Any]) -> None:
+    def _note(self, prefix: SharedPrefix, number: int, segment: Segment, places: dict[Tensor, Any]) -> None:
         names = self._names
-        progress.runs[self] = number + 1
-        progress.tensors.update({names[tensor]: places[tensor] for tensor in segment.given if tensor in names})
-        progress.checks.update(names[check] for check in segment.checks if check in names)
+        prefix.runs[self] = number + 1
+        prefix.tensors.update({names[tensor]: places[tensor] for tensor in segment.given if tensor in names})
+        prefix.checks.update(names[check] for check in segment.checks if check in names)
 
     def run(
         self,
         leaves: Sequence[Any],
         arrays: Arrays,
         stopwatch: Stopwatch | None = None,
-        progress: Progress | None = None,
+        prefix: SharedPrefix | None = None,
     ) -> list[Any]:
         """`leaves` are the call's, then the trace's weights. Raises `Miss`, having changed nothing."""
         graph = self.graph
@@ -126,7 +126,7 @@ class Program:
         if not self.segments:
             self._test_head(values)
             self.build()
-        schedule = self._schedule(_NOTHING) if progress is None else self._resume(progress, places)
+        schedule = self._schedule(_NOTHING) if prefix is None else self._resume(prefix, places)
         for number, segment in enumerate(schedule.segments):
             plan = schedule.plan(number, values, self.engine.threads, self._plan)
             if isinstance(plan, Condition):
@@ -138,9 +138,9 @@ class Program:
                 raise Miss(failure.check, graph, values) from None
             places.update(zip(segment.given, given, strict=True))
             if segment.cut is not None:
-                if progress is not None:
-                    self._note(progress, number, segment, places)
-                self._cut(segment.cut, value, places, values, progress)
+                if prefix is not None:
+                    self._note(prefix, number, segment, places)
+                self._cut(segment.cut, value, places, values, prefix)
                 for tensor in schedule.dead[number]:
                     places.pop(tensor, None)
         for floored, rounded, origin in graph.roundings:
@@ -212,11 +212,11 @@ class Program:
 
     def _cut(
         self,
-        node: Read | Fallback,
+        node: Read | TorchCall,
         value: Evaluator,
         places: dict[Tensor, Any],
         values: dict[Expr, Any],
-        progress: Progress | None,
+        prefix: SharedPrefix | None,
     ) -> None:
         if isinstance(node, Read):
             values[node.symbol] = self._array(node.source, places).item()
@@ -229,12 +229,12 @@ class Program:
             else value(each)
             for slot, each in node.arguments.items()
         }
-        if progress is None:
+        if prefix is None:
             results = run_in_pytorch(node, arguments)
-        elif (name := self._prefixes()[node.number]) in progress.fallbacks:
-            results = progress.fallbacks[name]
+        elif (name := self._prefixes()[node.number]) in prefix.fallbacks:
+            results = prefix.fallbacks[name]
         elif (results := run_in_pytorch(node, arguments)) is not None:
-            progress.fallbacks[name] = results
+            prefix.fallbacks[name] = results
         if results is None:
             reason = Reason(
                 Failure.GUARD, -1, node.step.origin, message=f"{node.step.operator} gives other kinds of results"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from samewise.compiler.segments import Segment
 from samewise.ir.elements import Tensor
 from samewise.ir.graph import Graph
-from samewise.runtime.segments import Segment
 
 _CALLS_KEPT = 64
 

@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from samewise.calls.arrays import NUMPY, Arrays, torch_arrays
+from samewise.calls.signatures import Signature, overlapping
+from samewise.calls.trees import Structure
 from samewise.errors import Unsupported, located
 from samewise.ir.dtypes import DType
 from samewise.ir.evaluation import Evaluator
@@ -19,14 +22,11 @@ from samewise.ir.scalars import parts_of
 from samewise.ir.trace import TensorExample, Trace
 from samewise.operators.builder import Objection
 from samewise.operators.lowering import lower
-from samewise.runtime.arrays import NUMPY, Arrays, torch_arrays
 from samewise.runtime.device import Stopwatch
 from samewise.runtime.engine import Engine
 from samewise.runtime.placing import gpu_of
+from samewise.runtime.prefix import SharedPrefix, prefix_names
 from samewise.runtime.program import Miss, Program
-from samewise.runtime.progress import Progress, prefix_names
-from samewise.runtime.signatures import Signature, overlapping
-from samewise.runtime.trees import Structure
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ class Variant:
         inputs: Sequence[Any],
         arrays: Arrays,
         stopwatch: Stopwatch | None = None,
-        progress: Progress | None = None,
+        prefix: SharedPrefix | None = None,
     ) -> list[Any]:
         arrays = self.arrays_for(arrays)
         if self._awaits_verifying:
@@ -136,7 +136,7 @@ class Variant:
             with self.engine.state_lock:
                 # Another thread may have changed the state since an earlier variant read it.
                 return self._run(leaves, arrays, stopwatch, None)
-        return self._run(leaves, arrays, stopwatch, progress)
+        return self._run(leaves, arrays, stopwatch, prefix)
 
     def run_again(self, leaves: Sequence[Any], arrays: Arrays) -> list[Any] | None:
         """As `Program.run_again`, for the leaves of a call."""
@@ -155,10 +155,10 @@ class Variant:
             self.program.forget_calls()
 
     def _run(
-        self, leaves: Sequence[Any], arrays: Arrays, stopwatch: Stopwatch | None, progress: Progress | None
+        self, leaves: Sequence[Any], arrays: Arrays, stopwatch: Stopwatch | None, prefix: SharedPrefix | None
     ) -> list[Any]:
         try:
-            return self.program.run(leaves, arrays, stopwatch, progress)
+            return self.program.run(leaves, arrays, stopwatch, prefix)
         except Miss as miss:
             if miss.reason.failure is not Failure.ASSUMPTION:
                 raise

@@ -12,7 +12,8 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from samewise.errors import LoadError, located
+from samewise.codegen.kernel import THREADS
+from samewise.errors import LoadError, Origin, located
 from samewise.ir import sizes
 from samewise.ir.bounds import never_negative
 from samewise.ir.checker import check
@@ -27,19 +28,17 @@ from samewise.ir.graph import (
     Convolution,
     DataCheck,
     Failure,
-    Fallback,
     Graph,
     MatMul,
     Node,
     Read,
     Reason,
     Sort,
+    TorchCall,
     Update,
 )
 from samewise.ir.rewriting import replace_loads, walk
 from samewise.ir.scalars import all_of, constant, equal, inside, parts_of, select, unequal
-from samewise.ir.trace import Origin
-from samewise.kernels.tiles import THREADS
 from samewise.passes.constants import constant_tensors
 from samewise.saving import limits
 from samewise.saving.ranges import Ranges
@@ -95,7 +94,7 @@ class _Confiner:
 
     def add(self, node: Node) -> None:
         self._origins = node.origins
-        if isinstance(node, Fallback):
+        if isinstance(node, TorchCall):
             raise LoadError(located(f"it needs PyTorch for {node.step.operator}: {node.why}", node.step.origin))
         if isinstance(node, Condition):
             self._known.update(parts_of("and", node.holds))

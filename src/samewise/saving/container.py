@@ -17,8 +17,8 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 
 from samewise.errors import LoadError
-from samewise.runtime import memory
 from samewise.saving import limits
+from samewise.system import memory
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from samewise.errors import CompileError, LoadError, Unsupported
+from samewise.calls.arrays import NUMPY, kind_of, span_of
+from samewise.calls.signatures import Kind, TensorKind
+from samewise.calls.trees import Structure
+from samewise.errors import CompileError, LoadError, Origin, Unsupported
 from samewise.ir.dtypes import DType
-from samewise.ir.trace import NumberExample, Origin, TensorExample, Trace
+from samewise.ir.trace import NumberExample, TensorExample, Trace
 from samewise.operators.boundary import is_contiguous
-from samewise.runtime.arrays import NUMPY, kind_of, span_of
-from samewise.runtime.signatures import Kind, TensorKind
-from samewise.runtime.trees import Structure
 from samewise.runtime.variant import Recording, Variant
 from samewise.saving import limits
 from samewise.saving.container import Array

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 
+from samewise.calls.signatures import Signature, describe, is_array
+from samewise.calls.trees import unflatten
 from samewise.errors import CompileError, Unsupported, located
 from samewise.ir import sizes
 from samewise.ir.evaluation import Evaluator
@@ -19,17 +22,13 @@ from samewise.ir.printer import formula
 from samewise.ir.rewriting import symbols, walk
 from samewise.ir.scalars import not_
 from samewise.ir.trace import NumberExample
-from samewise.recording import ModelRaised
-from samewise.runtime.signatures import Signature, describe, is_array
-from samewise.runtime.trees import unflatten
+from samewise.model.examples import Outline
+from samewise.model.live import NEEDS_GRADIENTS, LiveModel
+from samewise.model.recording import ModelRaised
 from samewise.runtime.variant import Variant
 from samewise.saving.container import pack
 from samewise.saving.contents import ERRORS, write_contents
-from samewise.saving.examples import Outline
 from samewise.saving.snapshots import Snapshot
-
-if TYPE_CHECKING:
-    from samewise.live import LiveModel
 
 _MOST_VARIANTS = 64
 _SMALL = (*range(1, 17), 0)
@@ -51,18 +50,18 @@ class Exploration:
     uncovered: tuple[str, ...]
 
 
-def pack_explored(model: LiveModel) -> tuple[list[bytes | memoryview], list[str]]:
-    from samewise.live import NEEDS_GRADIENTS
+_explorations: weakref.WeakKeyDictionary[LiveModel, Exploration] = weakref.WeakKeyDictionary()
 
-    if fallbacks := [each for each in model.fallbacks if each != NEEDS_GRADIENTS]:
+
+def pack_explored(model: LiveModel) -> tuple[list[bytes | memoryview], list[str]]:
+    if fallbacks := [each for each in model.fallbacks.listed if each != NEEDS_GRADIENTS]:
         raise CompileError(f"cannot save this model, since a saved model must run without PyTorch, and {fallbacks[0]}")
-    with model._engine.state_lock, model._engine.lock:
+    with model.engine.state_lock, model.engine.lock:
         snapshot = Snapshot(model)
         if not (held := tuple(snapshot.variants())):
             raise CompileError("cannot save this model: it has no compiled code")
-        if model._exploration is None or model._exploration.held != held:
-            model._exploration = _Explorer(snapshot, held).run()
-        found = model._exploration
+        if (found := _explorations.get(model)) is None or found.held != held:
+            found = _explorations[model] = _Explorer(snapshot, held).run()
         return pack(write_contents(found.variants, found.raises)), list(found.uncovered)
 
 

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from samewise.calls.signatures import Invocation, Kind, Signature
+from samewise.calls.trees import Structure, leaf_names
 from samewise.errors import Unsupported
-from samewise.runtime.signatures import Invocation, Kind, Signature
-from samewise.runtime.trees import Structure, leaf_names
 from samewise.runtime.variant import Recording
 from samewise.saving.structures import read_structure, stands_for, write_structure
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from samewise.calls.arrays import NUMPY
+from samewise.calls.signatures import Invocation, as_tensors, copy_back, is_array
+from samewise.calls.trees import unflatten
 from samewise.capture import GuardFailed, replay
 from samewise.capture.marks import copy_leaves
 from samewise.errors import CompileError
-from samewise.runtime.arrays import NUMPY
 from samewise.runtime.placing import placed_with
-from samewise.runtime.signatures import Invocation, as_tensors, copy_back, is_array
-from samewise.runtime.trees import unflatten
 from samewise.runtime.variant import Recording
 
 

@@ -4,42 +4,40 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
+from samewise.calls.effects import Effects
+from samewise.calls.signatures import Signature
+from samewise.calls.trees import flatten
 from samewise.capture import find_difference
 from samewise.capture.carrying import Carrier
 from samewise.capture.state import carried_over
 from samewise.errors import CompileError, Unsupported, located
-from samewise.merging import take_one_path
-from samewise.recording import ModelRaised, Traced, check_against_plain_run, trace_call
-from samewise.runtime.effects import Effects
-from samewise.runtime.signatures import Signature
-from samewise.runtime.trees import flatten
+from samewise.model.examples import Example
+from samewise.model.live import LiveModel
+from samewise.model.merging import take_one_path
+from samewise.model.recording import ModelRaised, Traced, check_against_plain_run, trace_call
 from samewise.runtime.variant import Variant
-from samewise.saving.examples import Example
-
-if TYPE_CHECKING:
-    from samewise.live import LiveModel
 
 
 class Snapshot:
     """Use it under the locks of the model's engine."""
 
     def __init__(self, model: LiveModel) -> None:
-        self._model, self._situation = model, model._situation()
+        self._model, self._situation = model, model.situation()
         # The carried places in which some call leaves something of its data.
-        self._filled = {name for each in model._examples.kept for name in each.fills}
+        self._filled = {name for each in model.examples.kept for name in each.fills}
 
     def variants(self) -> list[Variant]:
         """One for each path that the model's calls have taken. Raises `CompileError` if a file cannot hold them."""
         model = self._model
-        examples = [each for each in model._examples.kept if _is_usual(each.signature, len(each.leaves))]
+        examples = [each for each in model.examples.kept if _is_usual(each.signature, len(each.leaves))]
         for example in {each.signature: each for each in examples}.values():
             self._require_any_order(example)
         own = [variant for variants in self._situation.variants.values() for variant in variants]
-        if own and not model._follower.has_moved and all(each.recording.result.cls is not Effects for each in own):
+        if own and not model.follower.has_moved and all(each.recording.result.cls is not Effects for each in own):
             return [each for each in own if _is_usual(each.recording.signature, _count_leaves(each))]
         if carried := sorted(self._filled.intersection(name for each in examples for name in each.reads)):
             raise _refusal(carried_over(carried[0]).reason)
@@ -61,34 +59,34 @@ class Snapshot:
 
     def record(self, signature: Signature, leaves: Sequence[Any], fixed: dict[int, Any]) -> Variant:
         """Raises `Unsupported` or `ModelRaised`."""
-        follower = self._model._follower
-        with self._model._target.entered(to_record=True):
+        follower = self._model.follower
+        with self._model.original.entered(to_record=True):
             traced = self._trace(signature, leaves, fixed)
             weights = set(map(id, traced.recording.weights))
             for place in (each for each in self._situation.carried if each.name in self._filled):
                 if not weights.isdisjoint(map(id, flatten(place.holder.get(place.key), torch.is_tensor)[0])):
                     raise carried_over(place.name)
             follower.note_weights(traced.survey, traced.folded)
-            variant = Variant(traced.recording, self._model._engine, follower.before_folding)
+            variant = Variant(traced.recording, self._model.engine, follower.before_folding)
             check_against_plain_run(traced, variant)
         for tensor in traced.written:
             follower.release(tensor)
         return variant
 
     def _trace(self, signature: Signature, leaves: Sequence[Any], fixed: dict[int, Any]) -> Traced:
-        carrier = self._carrier(self._model._target.order_of(signature))
-        return trace_call(carrier, signature, leaves, fixed, self._model._follower.weights.released)
+        carrier = self._carrier(self._model.original.order_of(signature))
+        return trace_call(carrier, signature, leaves, fixed, self._model.follower.weights.released)
 
     def _carrier(self, order: Sequence[str]) -> Carrier:
-        return Carrier(self._model._target.callable_for(self._model), (), self._situation.survey, order, stores=False)
+        return Carrier(self._model.original.callable, (), self._situation.survey, order, stores=False)
 
     def _require_any_order(self, example: Example) -> None:
         """A file does not tell one order of keywords from another."""
-        target = self._model._target
-        order = target.order_of(example.signature)
-        if len(target.loose(order)) > 1:
+        original = self._model.original
+        order = original.order_of(example.signature)
+        if len(original.loose(order)) > 1:
             leaves = example.arguments(torch.Generator().manual_seed(0))
-            with target.entered(to_record=True), contextlib.suppress(Unsupported, ModelRaised):
+            with original.entered(to_record=True), contextlib.suppress(Unsupported, ModelRaised):
                 traced = self._trace(example.signature, leaves, {k: leaves[k] for k in example.fixed})
                 if find_difference(self._carrier(order[::-1]), traced.structure, traced.inputs, traced.captured):
                     raise CompileError(

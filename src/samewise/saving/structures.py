@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from samewise.calls.trees import LEAF, Structure, unflatten
 from samewise.errors import Unsupported
-from samewise.runtime.trees import LEAF, Structure, unflatten
 from samewise.saving import limits
 from samewise.saving.fields import deeper, extents, members, read_number, require, text, typed, write_number
 

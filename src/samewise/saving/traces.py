@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from samewise.errors import Origin
 from samewise.ir.dtypes import INDEX, DType
-from samewise.ir.trace import Argument, Input, Named, NumberExample, Origin, Slot, Step, TensorExample, Trace, Weight
+from samewise.ir.trace import Argument, Input, Named, NumberExample, Slot, Step, TensorExample, Trace, Weight
 from samewise.saving import limits
 from samewise.saving.fields import (
     count,

@@ -12,7 +12,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from samewise.runtime.signatures import is_array
+from samewise.calls.signatures import is_array
 from samewise.verifying.report import Report
 
 # The packages that each engine needs beyond PyTorch. One that needs any has an extra of its own name.

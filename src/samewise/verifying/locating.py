@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from samewise.capture.origins import Locator, call_model
-from samewise.ir.trace import Origin
+from samewise.errors import Origin
 from samewise.verifying.judging import Difference, Judge
 from samewise.verifying.outcomes import Raised, Returned, buffers_of
 from samewise.verifying.subject import Subject

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from samewise.ir.trace import Origin
-from samewise.runtime.trees import flatten, leaf_names
+from samewise.calls.trees import flatten, leaf_names
+from samewise.errors import Origin
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 

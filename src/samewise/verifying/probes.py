@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from samewise.ir.dtypes import INDEX, DType
-from samewise.ir.graph import DataCheck, Failure, Fallback, Read
+from samewise.ir.graph import DataCheck, Failure, Read, TorchCall
 from samewise.ir.trace import Slot, TensorExample, Trace
 from samewise.verifying.sizes import Move, Sizes, SizeSpace, in_turn
 from samewise.verifying.subject import Subject
@@ -105,7 +105,7 @@ class Plan:
         values = [0, -1, *(end for n in self._extents() for end in (n, n - 1, -n - 1, -n))]
         nodes = subject.graph.nodes if subject.graph else None
         if nodes is None or any(
-            isinstance(n, Fallback) or (isinstance(n, Read) and n.symbol.dtype is INDEX) for n in nodes
+            isinstance(n, TorchCall) or (isinstance(n, Read) and n.symbol.dtype is INDEX) for n in nodes
         ):
             self.notes.append(f"{name} got no large integers: its values may decide how much memory the model takes")
         else:

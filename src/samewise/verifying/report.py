@@ -8,8 +8,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from samewise.errors import located
-from samewise.ir.trace import Origin
+from samewise.errors import Origin, located
 
 
 class Kind(str, enum.Enum):

@@ -11,6 +11,9 @@ import torch
 import torch.utils._pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from samewise.calls.arrays import NUMPY
+from samewise.calls.signatures import as_tensors, is_array
+from samewise.calls.trees import flatten, unflatten
 from samewise.capture import capture, origin_of
 from samewise.capture.marks import copy_leaves
 from samewise.capture.runs import LOCK, name_inputs, tensors_kept
@@ -19,9 +22,6 @@ from samewise.errors import Unsupported
 from samewise.ir.graph import Graph
 from samewise.ir.trace import Trace
 from samewise.operators.lowering import lower
-from samewise.runtime.arrays import NUMPY
-from samewise.runtime.signatures import as_tensors, is_array
-from samewise.runtime.trees import flatten, unflatten
 from samewise.verifying.outcomes import Arguments, Raised, Returned, buffers_of, observe, raised
 
 _NUDGES = 2

@@ -11,6 +11,9 @@ import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from samewise.codegen import instructions, maths
+from samewise.codegen.builder import BYTES, Register, type_name
+from samewise.codegen.instructions import kind_of, stored_kind
 from samewise.gpu.kernels.kernel import LIBDEVICE, QUICK_DIVISION, QUICK_EXP2, Frame
 from samewise.ir import numbers, sizes
 from samewise.ir.dtypes import BFLOAT16, BOOL, INDEX
@@ -19,10 +22,6 @@ from samewise.ir.expr import Expr, Shape, Term, dtype_of, highest, variable, var
 from samewise.ir.layout import linear_in
 from samewise.ir.rewriting import rebuild, substitute, transform, walk
 from samewise.ir.scalars import constant_value
-from samewise.kernels import instructions
-from samewise.kernels.instructions import kind_of, stored_kind
-from samewise.target import maths
-from samewise.target.builder import BYTES, Register, type_name
 
 WIDEST_ACCESS = 16
 _GLOBAL = "ptr addrspace(1)"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from samewise.codegen.kernel import Kernel
 from samewise.gpu.kernels.kernel import Context
 from samewise.gpu.kernels.libraries import attention_call, convolution_call, gemm_call
 from samewise.gpu.kernels.loops import fill_kernels
@@ -11,7 +12,6 @@ from samewise.gpu.nodes import Gemm
 from samewise.gpu.passes.assume_small import conditions_for_small
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.graph import Attention, Compute, Convolution, Definition, Graph, Sort, Update
-from samewise.kernels.kernel import Kernel
 from samewise.passes.constants import constant_tensors
 
 

@@ -7,6 +7,8 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
+from samewise.codegen.builder import BYTES, Register, type_name
+from samewise.codegen.instructions import combine
 from samewise.gpu.kernels.emitter import WIDEST_ACCESS, Emitter, alignment
 from samewise.gpu.kernels.kernel import WARP
 from samewise.ir.dtypes import DType
@@ -15,8 +17,6 @@ from samewise.ir.expr import Expr, Term, variable
 from samewise.ir.layout import as_one_axis, merge_axes, outermost_first, stride_along
 from samewise.ir.rewriting import loads, substitute
 from samewise.ir.scalars import minimum, select
-from samewise.kernels.instructions import combine
-from samewise.target.builder import BYTES, Register, type_name
 
 # Small blocks spread a small tensor over more multiprocessors. In the largest, each thread may have 128 registers.
 THREADS, MOST_THREADS = 128, 512

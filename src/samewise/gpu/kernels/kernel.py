@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from samewise.codegen.builder import Function, Register, module
+from samewise.codegen.kernel import Flattener, Kernel, named
 from samewise.ir.dtypes import INDEX
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term, dtype_of
 from samewise.ir.graph import Node
 from samewise.ir.layout import Orders
-from samewise.kernels.kernel import Flattener, Kernel, named
-from samewise.target.builder import Function, Register, module
 
 THREAD_INDEX, BLOCK_INDEX = "llvm.nvvm.read.ptx.sreg.tid.x", "llvm.nvvm.read.ptx.sreg.ctaid.x"
 BARRIER, SHUFFLE = "llvm.nvvm.barrier.cta.sync.aligned.all", "llvm.nvvm.shfl.sync.bfly.i32"

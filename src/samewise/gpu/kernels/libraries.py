@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from samewise.codegen.kernel import Kernel
 from samewise.gpu.nodes import Gemm
 from samewise.gpu.views import View, attention_groups, gemm_groups, view_of, whole_view
 from samewise.ir.expr import Term
 from samewise.ir.graph import Attention, Convolution, Definition
 from samewise.ir.layout import Orders
 from samewise.ir.scalars import constant_value, minimum
-from samewise.kernels.kernel import Kernel
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from samewise.codegen.builder import Register
 from samewise.gpu.kernels.emitter import Emitter
 from samewise.gpu.kernels.groups import THREADS, Groups
 from samewise.gpu.kernels.kernel import Context, Frame, Launch
@@ -14,7 +15,6 @@ from samewise.ir.dtypes import INDEX
 from samewise.ir.expr import Expr, highest, variable
 from samewise.ir.graph import Sort
 from samewise.ir.scalars import cast, minimum
-from samewise.target.builder import Register
 
 
 def sort_kernel(node: Sort, context: Context) -> Launch:

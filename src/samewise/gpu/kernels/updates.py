@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 
+from samewise.codegen.builder import BYTES, Register
+from samewise.codegen.instructions import kind_of, stored_kind
 from samewise.gpu.kernels.emitter import Emitter
 from samewise.gpu.kernels.groups import ENOUGH_THREADS, THREADS, Groups, group_of
 from samewise.gpu.kernels.kernel import Context, Frame, Launch
@@ -16,8 +18,6 @@ from samewise.ir.expr import Expr, Term, axes, variable
 from samewise.ir.graph import Update
 from samewise.ir.layout import order_of
 from samewise.ir.scalars import maximum, minimum
-from samewise.kernels.instructions import kind_of, stored_kind
-from samewise.target.builder import BYTES, Register
 
 _ATOMICS = {
     **{

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Sequence
 from samewise.gpu.nodes import Gemm
 from samewise.ir.elements import Tensor, when
 from samewise.ir.expr import Term, axes, variables_of
-from samewise.ir.graph import Compute, Fallback, Graph, Node, Read
+from samewise.ir.graph import Compute, Graph, Node, Read, TorchCall
 from samewise.ir.rewriting import loads, substitute, symbols
 from samewise.ir.scalars import all_of, cast
 from samewise.passes.constants import constant_tensors
@@ -27,7 +27,7 @@ def merge_products(graph: Graph) -> Graph:
     constants, escaping, segment = constant_tensors(graph), set(graph.escaping), 0
     families: dict[Hashable, list[Gemm]] = defaultdict(list)
     for node in graph.nodes:
-        segment += isinstance(node, Read | Fallback)
+        segment += isinstance(node, Read | TorchCall)
         if isinstance(node, Gemm) and node.output not in escaping and _is_by_weights(node, constants):
             left = substitute(node.left, {node.depth: axes((*node.output.shape, node.depth.extent))[-1]})
             families[segment, left, node.output.shape[:-1], node.output.dtype, node.bias is None].append(node)

@@ -12,9 +12,9 @@ from samewise.gpu.passes.settle_scatters import settle_scatters
 from samewise.gpu.passes.split_reductions import split_reductions
 from samewise.gpu.passes.stride_operands import stride_operands
 from samewise.ir.graph import Graph
+from samewise.passes import run_passes
 from samewise.passes.choose_layouts import choose_layouts
 from samewise.passes.fuse import fuse
-from samewise.passes.pipeline import run_passes
 from samewise.passes.prune import prune
 
 

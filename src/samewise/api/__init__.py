@@ -1,0 +1,62 @@
+"""The functions that make a `CompiledModel`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from samewise.api.compiled import CompiledModel
+from samewise.calls.signatures import is_array
+from samewise.options import read_options
+from samewise.runtime.engine import Engine
+from samewise.saving.loaded import load_file
+
+
+def compile(
+    model: Callable[..., Any],
+    example_inputs: Sequence[Any] = (),
+    *,
+    example_kwargs: Mapping[str, Any] | None = None,
+    fallback: bool = True,
+    target: str | None = None,
+    threads: int | None = None,
+) -> CompiledModel:
+    """Compiles a module or a function, for every size of its inputs.
+
+    The model is run on copies of the example, `model(*example_inputs, **example_kwargs)`; neither is changed. If
+    PyTorch rejects the example, its error is raised. Each call then gives what the model would give at that moment.
+
+    What samewise cannot compile runs in PyTorch, with one `FallbackWarning`; with `fallback=False` it is a
+    `CompileError`. `target` is "avx512", "avx2" or "neon", by default the best that this CPU has. A model whose
+    tensors are on an NVIDIA GPU runs there. With "cuda" one whose tensors are on the CPU does too, and
+    "cuda-simulated" runs the GPU's code on the CPU. `threads` is by default the number of cores that the process
+    may use.
+    """
+    if importlib.util.find_spec("torch") is None:
+        raise ModuleNotFoundError('compiling a model needs PyTorch: pip install "samewise[torch]"', name="torch")
+    if not callable(model):
+        raise TypeError(f"the model must be a module or a function, not {type(model).__name__}")
+    if is_array(example_inputs):
+        example_inputs = (example_inputs,)
+    if not isinstance(example_inputs, tuple | list):
+        cure = ": pass keywords as example_kwargs" if isinstance(example_inputs, Mapping) else ""
+        raise TypeError(f"example_inputs must be a tuple of arguments, not {type(example_inputs).__name__}{cure}")
+    from samewise.model.following.original import Original
+    from samewise.model.live import LiveModel
+
+    live = LiveModel(Original(model), Engine(read_options(fallback=fallback, target=target, threads=threads)))
+    live.prepare(tuple(example_inputs), dict(example_kwargs or {}))
+    return CompiledModel(live)
+
+
+def load(path: str | os.PathLike[str], *, target: str | None = None, threads: int | None = None) -> CompiledModel:
+    """Loads what `CompiledModel.save` wrote, on any CPU and without PyTorch.
+
+    `target` and `threads` are as for `compile`. With "cuda", which needs PyTorch, results lie where the arguments do.
+
+    A file that is cut short, altered, foreign or of a newer format raises `LoadError`.
+    """
+    return CompiledModel(load_file(Path(path), Engine(read_options(target=target, threads=threads))))

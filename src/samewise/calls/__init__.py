@@ -1,0 +1,1 @@
+"""The calling convention: a call's structure, its signature, and the arrays that it passes."""

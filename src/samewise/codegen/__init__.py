@@ -1,0 +1,1 @@
+"""Expressions -> LLVM IR -> machine code, for any device."""

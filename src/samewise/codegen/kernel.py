@@ -1,0 +1,163 @@
+"""A generated function, and the frame that every generator writes it in.
+
+A kernel is `void (i64* arguments, ptr* bases, i64 first, i64 last, ptr scratch)`, and does tasks `first` to `last`.
+A tensor takes two arguments: a position in `bases`, and an offset in bytes. Nearly every whole number is an
+argument too, even a constant one, so that layers of one form share their code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from samewise.codegen.builder import Function, Register, module
+from samewise.codegen.targets import Target
+from samewise.ir.dtypes import INDEX
+from samewise.ir.elements import Tensor, load
+from samewise.ir.evaluation import Evaluator
+from samewise.ir.expr import Expr, Shape, Term, dtype_of, symbol
+from samewise.ir.graph import Node
+from samewise.ir.layout import address
+from samewise.ir.rewriting import replace_loads
+
+# The threads of the call that is being planned.
+THREADS = symbol("threads", low=1, high=1 << 16)
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a generator knows besides its node."""
+
+    target: Target
+    orders: Mapping[Tensor, tuple[int, ...]]
+    hint: Evaluator
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """`cycles` guesses the time of all tasks on one core. `scratch` is in bytes, for each thread."""
+
+    name: str
+    text: str
+    parameters: tuple[Tensor | Term, ...]
+    tasks: Term
+    cycles: Term
+    scratch: Term
+    flops: Term
+    kind: str
+    node: Node
+
+
+class Flattener:
+    """Rewrites loads by their address in memory."""
+
+    def __init__(self, orders: Mapping[Tensor, tuple[int, ...]]) -> None:
+        self._orders = orders
+        self._flat: dict[Tensor, Tensor] = {}
+        self._whole: dict[Tensor, Tensor] = {}
+
+    def flat(self, tensor: Tensor) -> Tensor:
+        """The same memory with one axis."""
+        if tensor not in self._flat:
+            self._flat[tensor] = Tensor(tensor.name, tensor.dtype, (tensor.size,), tensor.low, tensor.high)
+            self._whole[self._flat[tensor]] = tensor
+        return self._flat[tensor]
+
+    def address(self, tensor: Tensor, indices: Shape) -> Term:
+        return address(tensor, self.flattened_all(indices), self._orders)
+
+    def flattened(self, term: Term) -> Term:
+        """`term`, with each load by its address."""
+
+        def by_address(tensor: Tensor, indices: Shape, mask: Term) -> Term:
+            return load(self.flat(tensor), (address(tensor, indices, self._orders),), mask)
+
+        return replace_loads(term, by_address)
+
+    def flattened_all(self, terms: Sequence[Term]) -> Shape:
+        return tuple(map(self.flattened, terms))
+
+
+class Frame(Flattener):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context.orders)
+        self.context, self.target = context, context.target
+        self.function = Function("KERNEL", ["ptr", "ptr", "i64", "i64", "ptr"])
+        self._arguments, self._bases, self.first, self.last, self._scratch = self.function.parameters
+        self._parameters: list[Tensor | Term] = []
+        self._helpers: list[Function] = []
+        self._words = 0
+        self._scratch_size: Term = 0
+        self._loaded: dict[Tensor | Expr, Register] = {}
+
+    def size(self, term: Term) -> Register:
+        """A term that the sizes settle, as 64 bits."""
+        if not isinstance(term, Expr) and dtype_of(term) is INDEX and -2 <= term <= 2:
+            return self.function.constant(term)
+        if term in self._loaded:
+            return self._loaded[term]
+        self._parameters.append(term)
+        with self.function.at_entry():
+            register = self._next_word()
+        if isinstance(term, Expr):
+            self._loaded[term] = register
+        return register
+
+    def pointer(self, tensor: Tensor) -> Register:
+        tensor = self._whole.get(tensor, tensor)
+        if tensor not in self._loaded:
+            self._parameters.append(tensor)
+            with self.function.at_entry():
+                base = self.function.load(self._bases.at(self._next_word(), "ptr"), "ptr")
+                self._loaded[tensor] = base.at(self._next_word(), "i8")
+        return self._loaded[tensor]
+
+    def scratch(self, size: Term) -> Register:
+        """That many bytes of the thread's own, aligned to a cache line."""
+        offset = self.size(self._scratch_size)
+        self._scratch_size += (size + 63) // 64 * 64
+        with self.function.at_entry():
+            return self._scratch.at(offset, "i8")
+
+    def call_helper(self, arguments: Sequence[Register]) -> Function:
+        """Calls a new function, and gives it to be written."""
+        helper = Function(f"helper{len(self._helpers)}", [each.kind for each in arguments], linkage="internal")
+        self._helpers.append(helper)
+        self.function.invoke(f"@{helper.name}", arguments)
+        return helper
+
+    @contextlib.contextmanager
+    def tasks(self, counts: Sequence[Term]) -> Iterator[list[Register]]:
+        """Loops over this call's tasks, and gives each one's place in a grid of `counts`."""
+        f = self.function
+        limits = [self.size(count) for count in counts[1:]]
+        rest, digits = self.first, []
+        for limit in reversed(limits):
+            digits.append(f.variable(rest % limit))
+            rest = rest // limit
+        digits.append(f.variable(rest))
+        with f.loop(self.first, self.last):
+            place = [digit.get() for digit in digits]
+            yield place[::-1][: len(counts)]
+            carry = f.constant(1)
+            for digit, now, limit in zip(digits, place, reversed(limits), strict=False):
+                wraps = (following := now + carry).equals(limit)
+                digit.set(f.select(wraps, 0, following))
+                carry = wraps.resize("i64", signed=False)
+            digits[-1].set(place[-1] + carry)
+
+    def finish(self, kind: str, node: Node, tasks: Term, cycles: Term, flops: Term = 0) -> Kernel:
+        name, text = named(kind, module(self.function, *self._helpers))
+        return Kernel(name, text, tuple(self._parameters), tasks, cycles, self._scratch_size, flops, kind, node)
+
+    def _next_word(self) -> Register:
+        self._words += 1
+        return self.function.load(self._arguments.at(self._words - 1, "i64"), "i64")
+
+
+def named(kind: str, text: str) -> tuple[str, str]:
+    """A name that the text settles, and the text with its function `KERNEL` so named."""
+    name = f"{kind}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+    return name, text.replace("@KERNEL", f"@{name}")

@@ -1,0 +1,64 @@
+"""The CPUs that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from dataclasses import dataclass
+
+from samewise.errors import Unsupported
+
+
+@dataclass(frozen=True)
+class Target:
+    """`lanes` counts float32. `cache` is the second-level cache that one core can count on, in bytes."""
+
+    name: str
+    architecture: str
+    cpu: str
+    features: str
+    needs: tuple[str, ...]
+    lanes: int
+    registers: int
+    cache: int
+
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi2", "lzcnt", "movbe")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+TARGETS = {
+    "avx512": Target("avx512", "x86_64", "x86-64-v4", "", _AVX512, lanes=16, registers=32, cache=1 << 20),
+    "avx2": Target("avx2", "x86_64", "x86-64-v3", "+fast-gather", _AVX2, lanes=8, registers=16, cache=1 << 19),
+    "neon": Target("neon", "aarch64", "generic", "+neon", (), lanes=4, registers=32, cache=1 << 20),
+}
+
+# With one of these, a model's own code is for a GPU, and whatever else is generated is for this CPU.
+CUDA, SIMULATED_CUDA = GPU_TARGETS = ("cuda", "cuda-simulated")
+
+
+@functools.cache
+def runnable_targets() -> tuple[str, ...]:
+    """The targets that this machine can execute, best first."""
+    from llvmlite import binding
+
+    machine = platform.machine().lower()
+    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    features = binding.get_host_cpu_features() if architecture == "x86_64" else {}
+    fitting = (target for target in TARGETS.values() if target.architecture == architecture)
+    return tuple(target.name for target in fitting if all(features.get(name) for name in target.needs))
+
+
+def target_named(name: str) -> Target:
+    if name not in TARGETS:
+        raise ValueError(f"there is no target {name!r}: choose from {', '.join((*TARGETS, *GPU_TARGETS))}")
+    return TARGETS[name]
+
+
+def target_to_run(name: str | None) -> Target:
+    """The named target, or else the best for this machine."""
+    name, runnable = None if name in GPU_TARGETS else name, runnable_targets()
+    if not name and not runnable:
+        raise Unsupported("this CPU has none of AVX2, AVX-512 and NEON")
+    if name and target_named(name).name not in runnable:
+        raise ValueError(f"this CPU cannot run code for {name}; it can for: {', '.join(runnable) or 'no target'}")
+    return TARGETS[name or runnable[0]]

@@ -1,0 +1,1 @@
+"""A lowered graph -> an `Executable`. Start at `build.py`."""

@@ -1,0 +1,1 @@
+"""The back end for CPUs: its passes, its kernels and its threads."""

@@ -1,0 +1,181 @@
+"""The kernels of `Compute` and `Update`: a nest of loops around one store."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from samewise.codegen.emitter import Emitter, Lanes
+from samewise.codegen.kernel import Context, Frame, Kernel
+from samewise.codegen.vectorising import likely
+from samewise.cpu.kernels.recurrence import recurrence_kernel
+from samewise.cpu.kernels.transposing import transposing_kernel
+from samewise.ir import sizes
+from samewise.ir.elements import Tensor, masked
+from samewise.ir.expr import Expr, Shape, Term, axes, variable, variables_of
+from samewise.ir.graph import Compute, Node, Update
+from samewise.ir.layout import merge_axes, order_of
+from samewise.ir.rewriting import loads, reductions, substitute, walk
+
+# The elements of one task, where the innermost axis is long and each is cheap: enough to hide its set-up.
+_BLOCK = 2048
+_MOST_PIECES = 64
+
+
+def compute_kernels(node: Compute, context: Context) -> list[Kernel]:
+    return _fill(node, node.output, node.body, context)
+
+
+def update_kernels(node: Update, context: Context) -> list[Kernel]:
+    output = node.output
+    places = [
+        node.indices,
+        *(each.args[1:] for each in loads(*node.indices, node.value, node.condition) if each.detail is output),
+    ]
+    variables = [each for each in axes(node.extents) if isinstance(each, Expr)]
+    # Steps that differ in such an axis touch different elements, so their order is free.
+    apart = [
+        v
+        for k in order_of(output, context.orders)
+        if (v := node.indices[k]) in variables and all(p[k] is v for p in places)
+    ]
+    apart = list(dict.fromkeys(apart))
+    if steps := recurrence_kernel(node, apart, context):
+        return [*_fill(node, output, node.initial, context), steps]
+    frame = Frame(context)
+    terms = [
+        frame.address(output, node.indices),
+        *frame.flattened_all([masked(node.value, node.condition), node.condition]),
+    ]
+    nest = _Nest(frame, output, terms, changing=frame.flat(output))
+    free = axes(node.extents)[len(node.extents) - node.independent :]
+    inner = [each for each in variables if each not in apart]
+    cycles = nest.emit(apart, inner, ordered=[each for each in inner if each not in free])
+    return [*_fill(node, output, node.initial, context), frame.finish("update", node, nest.tasks, cycles)]
+
+
+def _fill(node: Node, output: Tensor, body: Term, context: Context) -> list[Kernel]:
+    kernels = []
+    for indices, variables, piece in _pieces(axes(output.shape), body):
+        frame = Frame(context)
+        ordered = [variables[k] for k in order_of(output, context.orders) if isinstance(variables[k], Expr)]
+        merged, terms = merge_axes(ordered, [frame.address(output, indices), frame.flattened(piece)])
+        if transposed := transposing_kernel(frame, node, output, merged, terms[0], terms[1]):
+            kernels.append(transposed)
+            continue
+        nest = _Nest(frame, output, [*terms, True])
+        cycles = nest.emit(*_split_for_hoisting(merged, terms[1]))
+        kernels.append(frame.finish("loops", node, nest.tasks, cycles))
+    return kernels
+
+
+def _pieces(variables: Shape, body: Term) -> Iterator[tuple[Shape, Shape, Term]]:
+    """Cuts a concatenation where it changes from one source to the next, so that no piece needs a mask."""
+    cuts: dict[Expr, set[int]] = {}
+    for node in walk(each.args[0] for each in loads(body)):
+        if node.op == "nonnegative":
+            parts, constant = sizes.terms(node.args[0])
+            (axis, sign), *others = parts.items()
+            if not others and axis in variables and isinstance(axis.extent, int):
+                cuts.setdefault(axis, {0, axis.extent}).add(-constant if sign > 0 else constant + 1)
+    along = max(cuts, key=lambda each: len(cuts[each]), default=None)
+    if along is None or len(cuts[along]) > _MOST_PIECES or reductions(body):
+        yield variables, variables, body
+        return
+    for start, end in itertools.pairwise(sorted(cuts[along])):
+        within = variable(end - start)
+        indices = tuple(start + within if each is along else each for each in variables)
+        yield (
+            indices,
+            tuple(within if each is along else each for each in variables),
+            substitute(body, {along: start + within}),
+        )
+
+
+def _split_for_hoisting(variables: list[Expr], body: Term) -> tuple[list[Expr], list[Expr]]:
+    """The axes to make tasks of, and those to loop over inside, which some reduction is the same for."""
+    needs = [shared for each in reductions(body) if (shared := each.variables.intersection(variables))]
+    outer = [each for each in variables if all(each in need for need in needs)]
+    inner = sorted((each for each in variables if each not in outer), key=lambda v: -sum(v in need for need in needs))
+    return outer, inner
+
+
+class _Nest:
+    """`terms` are the address, the value and the condition of the store."""
+
+    def __init__(self, frame: Frame, output: Tensor, terms: Sequence[Term], changing: Tensor | None = None) -> None:
+        self.frame, self.output, self.terms = frame, output, terms
+        self.emitter = Emitter(frame, changing)
+        self.tasks: Term = 1
+
+    def emit(self, outer: list[Expr], inner: list[Expr], ordered: Sequence[Expr] = ()) -> Term:
+        """Returns a guess of the cycles. The `ordered` ones of the `inner` loops must run one step at a time."""
+        frame, f, emit = self.frame, self.frame.function, self.emitter
+        candidates = [each for each in outer + inner if each not in ordered]
+        cost, lane = emit.chooser.best(candidates, self.terms[1:], self.terms[0])
+        heavy = [each for each in reductions(*self.terms) if lane is None or lane in each.variables]
+        count = self._lane_count(lane, bool(heavy))
+        # The axis that is cut into blocks, to make more tasks of it.
+        cut = lane if lane in outer else outer[-1] if outer and not inner and not heavy else None
+        block = count if heavy or inner else _BLOCK
+        outer = [each for each in outer if each is not cut]
+        counts = [each.extent for each in outer] + ([(cut.extent + block - 1) // block] if cut is not None else [])
+        everything = [*outer, *inner, *([cut] if cut is not None else [])]
+        self.tasks = math.prod(counts) * math.prod(sizes.extreme("minimum", each.extent, 1) for each in inner)
+
+        def loops(remaining: Sequence[Expr]) -> None:
+            if not remaining:
+                self._store()
+                return
+            along, extent = remaining[0], frame.size(remaining[0].extent)
+            emit.hoist(self.terms)
+            if along is lane:
+                emit.sweep(along, 0, extent, count, lambda: loops(remaining[1:]))
+                return
+            with f.loop(0, extent) as index, emit.scope({along: index}):
+                loops(remaining[1:])
+
+        emit.hoist(self.terms)
+        with frame.tasks(counts) as place, emit.scope(dict(zip(outer, place, strict=False))):
+            if cut is None:
+                loops(inner)
+            else:
+                emit.hoist(self.terms)
+                start = place[-1] * block
+                end = f.minimum(start + block, frame.size(cut.extent))
+                if cut is not lane:
+                    with f.loop(start, end) as index, emit.scope({cut: index}):
+                        loops(inner)
+                elif block == count and cut.extent % count != 0 and count == frame.target.lanes:
+                    with emit.scope(lanes=Lanes(cut, start, count, f.first_lanes(end - start, count))):
+                        loops(inner)
+                else:
+                    emit.sweep(cut, start, end, count, lambda: loops(inner))
+        return self._cycles(cost, everything)
+
+    def _store(self) -> None:
+        address, value, condition = self.terms
+        emit = self.emitter
+        if condition is not True and (emit.lanes is None or emit.lanes.variable not in variables_of(condition)):
+            with emit.f.when(emit(condition)), emit.scope():
+                emit.store(self.output, address, emit(value))
+        else:
+            emit.store(self.output, address, emit(value), condition)
+
+    def _lane_count(self, lane: Expr | None, has_loop: bool) -> int:
+        """A loop in each lane is a chain of dependent steps, and several vectors of them overlap."""
+        lanes = self.frame.target.lanes
+        if lane is None:
+            return 1
+        extent = likely(lane.extent, self.frame.context.hint)
+        return lanes * next((n for n in (4, 2) if has_loop and extent >= n * lanes), 1)
+
+    def _cycles(self, likely_cost: float, variables: Sequence[Expr]) -> Term:
+        """Scales the chooser's guess to the sizes of each call."""
+        longest = max(reductions(*self.terms), key=lambda each: self.emitter.chooser.count(each.args[0]), default=None)
+        extents = [each.extent for each in (*variables, *(longest.detail[1] if longest is not None else ()))]
+        if longest is not None and not longest.variables.issuperset(variables):
+            extents = [each.extent for each in variables]
+        likely_count = math.prod(likely(extent, self.frame.context.hint) for extent in extents)
+        return math.prod(extents) * max(round(64 * likely_cost / max(likely_count, 1)), 12) // 64

@@ -1,0 +1,191 @@
+"""The kernel of `Product`: matrix products, and convolutions without a copy of their input.
+
+A task is a block of rows times one panel of columns. A table holds where each row starts for each tap, or a run of
+zeros where the tap is outside the image. The sums of a tile go through the first-level cache to the epilogue.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+from samewise.codegen.builder import Register
+from samewise.codegen.emitter import Emitter, Lanes
+from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
+from samewise.cpu.kernels.tiles import (
+    Accumulators,
+    Prefetch,
+    Steps,
+    by_height,
+    even_part,
+    heights_up_to,
+    outgrows_caches,
+    unrolling,
+)
+from samewise.ir.expr import Expr, lowest, variable, variables_of
+from samewise.ir.layout import as_one_axis, linear_in, stride_along
+from samewise.ir.rewriting import loads
+from samewise.ir.scalars import clamp, equal, maximum, select
+from samewise.ir.tiled import SUM, Product
+
+_TASKS_PER_THREAD = 6
+# What one core gets from beyond its own caches. For a few rows, this is all the time that there is.
+_WEIGHT_BYTES_PER_CYCLE = 6
+_LONG_DEPTH = 256
+# A longer sum is made in pieces that start from zero, which keeps its rounding near that of eager's BLAS.
+_LONGEST_SUM = 384
+
+
+def product_kernel(node: Product, context: Context) -> Kernel:
+    return _Generator(node, Frame(context)).kernel()
+
+
+class _Generator:
+    def __init__(self, node: Product, frame: Frame) -> None:
+        self.node, self.frame, self.f, self.emit = node, frame, frame.function, Emitter(frame)
+        self.lanes, self.height = frame.target.lanes, node.tile.rows
+        self.width = node.tile.vectors * self.lanes
+        self.batches, self.rows, self.taps = (
+            math.prod(v.extent for v in vs) for vs in (node.batch, node.rows, node.taps)
+        )
+        self.depth = node.depth.extent if isinstance(node.depth, Expr) else 1
+        self.panels = (node.column.extent + self.width - 1) // self.width
+        # One row is still a variable, so that a vector of rows can be made of it.
+        self.row, self.tap = variable(maximum(self.rows, 2) if self.rows == 1 else self.rows), variable(self.taps)
+        left = frame.flattened(node.left)
+        start, self.stride, _ = linear_in(left.args[1], node.depth)
+        terms = [start, left.args[0], frame.flattened(node.epilogue), frame.address(node.output, node.place)]
+        terms = as_one_axis(node.taps, self.tap, as_one_axis(node.rows, self.row, terms))
+        self.source, (self.start, self.inside, self.epilogue, self.address) = left.detail, terms
+        self.heights = [1] if self.rows == 1 else heights_up_to(self.height)
+        self._choose_blocks()
+
+    def _choose_blocks(self) -> None:
+        cache, height = self.frame.target.cache, self.height
+        # A piece of the panel stays in the second-level cache while the next is fetched beside it.
+        most = min(cache // 5 // (4 * self.width), _LONGEST_SUM)
+        self.unrolled = unrolling(self.node.tile, self.depth)
+        self.depth_step = even_part(self.depth // self.unrolled, most // self.unrolled) * self.unrolled
+        self.tap_step = even_part(self.taps, maximum(most // maximum(self.depth, 1), 1))
+        self.is_split = (self.depth_step < self.depth) | (self.tap_step < self.taps)
+        # Weights that stay in cache are run past a few rows. Others are read once for as many rows as can be.
+        weights = self.panels * self.taps * self.depth * self.width * 4
+        tiles = (self.rows + height - 1) // height
+        shared = tiles * self.panels * self.batches // (THREADS * select(weights <= cache // 2, _TASKS_PER_THREAD, 2))
+        limit = select(weights <= cache // 2, 8, clamp(cache // (4 * height * maximum(self.depth, 1)), 24, 48))
+        self.block = even_part(tiles, clamp(shared, 1, limit)) * height
+
+    def kernel(self) -> Kernel:
+        frame, f, node = self.frame, self.f, self.node
+        blocks = (self.rows + self.block - 1) // self.block
+        # The table is written a vector at a time, and so is longer than a block.
+        self.table_stride = frame.size(self.block + 8)
+        self.table = frame.scratch((self.block + 8) * self.taps * 8)
+        self.sums = frame.scratch(select(self.is_split, self.block, self.height) * self.width * 4)
+        if self.inside is not True:
+            self.zeros = frame.scratch((self.depth + self.lanes) * 4)
+            with f.loop(0, frame.size(self.depth), self.lanes) as k:
+                f.store(f.constant(0.0, "float", self.lanes), self.zeros.at(k))
+        counts = [*(each.extent for each in node.batch), blocks, self.panels]
+        self.is_large = outgrows_caches(frame, node.output)
+        has_table = f.variable(0, "i1")
+        with frame.tasks(counts) as (*batch, block, panel), self.emit.scope(dict(zip(node.batch, batch, strict=True))):
+            first = block * frame.size(self.block)
+            count = f.minimum(frame.size(self.block), frame.size(self.rows) - first)
+            with f.when(panel.equals(0) | ~has_table.get()):
+                self._fill_table(first, count)
+                has_table.set(1)
+            number = f.constant(0)
+            for each, index in zip(node.batch, batch, strict=True):
+                number = number * frame.size(each.extent) + index
+            size = frame.size(self.taps * self.depth * self.width)
+            weights = frame.pointer(node.panels).at((number * frame.size(self.panels) + panel) * size)
+            # Where threads share out the panels, a thread's last is followed by its first in the next kernel.
+            # That kernel's weights lie after ours, and are often as large.
+            run = frame.size(select(equal(blocks * self.batches, 1), maximum(self.panels // THREADS, 1), self.panels))
+            skipped = f.select(((panel + 1) % run).equals(0), frame.size(self.panels) - run, 0)
+            self._block(first, count, panel, weights, skipped * size)
+        steps = self.batches * self.rows * self.taps * self.depth
+        cycles = (steps + 8 * self.batches * self.rows) * self.panels * node.tile.vectors
+        cycles += node.panels.size * 4 // _WEIGHT_BYTES_PER_CYCLE
+        return frame.finish("product", node, math.prod(counts), cycles, 2 * steps * node.column.extent)
+
+    def _fill_table(self, first: Register, count: Register) -> None:
+        frame, f, emit = self.frame, self.f, self.emit
+        with f.loop(0, count, 8) as k, emit.scope(lanes=Lanes(self.row, first + k, 8)):
+            emit.hoist([self.start, self.inside], loads=False)
+            with f.loop(0, frame.size(self.taps)) as tap, emit.scope({self.tap: tap}):
+                pointers = frame.pointer(self.source).at(f.like(emit.index(self.start), "i64", 8))
+                if self.inside is not True:
+                    pointers = f.select(emit(self.inside), pointers, self.zeros)
+                f.store(pointers, self.table.at(tap * self.table_stride + k, "ptr"))
+        # The rows that fill up the last tile repeat the last real one.
+        with f.loop(0, frame.size(self.taps)) as tap:
+            end = self.table.at(tap * self.table_stride + count, "ptr")
+            f.store(f.like(f.load(end.at(-1, "ptr"), "ptr"), "ptr", 8), end)
+
+    def _block(self, first: Register, count: Register, panel: Register, weights: Register, leap: Register) -> None:
+        frame, f = self.frame, self.f
+        taps, depth = frame.size(self.taps), frame.size(self.depth)
+        tap_step, depth_step = frame.size(self.tap_step), frame.size(self.depth_step)
+        tiles = (count + (self.height - 1)) // self.height
+        spacing = frame.size(select(self.is_split, self.width, 0))
+        with f.loop(0, taps, tap_step) as tap, f.loop(0, frame.size(maximum(self.depth, 1)), depth_step) as k:
+            tap_end, k_end = f.minimum(tap + tap_step, taps), f.minimum(k + depth_step, depth)
+            is_last = tap_end.equals(taps) & k_end.equals(depth)
+            following = weights.at(((tap_end - 1) * depth + k_end) * self.width + f.select(is_last, leap, 0))
+            prefetch = Prefetch(following, tiles, 4 * self.width * self.unrolled)
+            steps = Steps(k, k_end, self.unrolled, prefetch, is_long=lowest(self.depth) >= _LONG_DEPTH)
+            with f.loop(0, count, self.height) as row:
+                kept, left = self.sums.at(row * spacing), panel * self.width
+
+                def tile(columns: int | None, height: int) -> None:
+                    sums = Accumulators(f, height, self.node.tile.vectors, self.lanes, columns)
+                    with f.loop(tap, tap_end) as t:
+                        entries = self.table.at(t * self.table_stride + row, "ptr")
+                        starts = [f.load(entries.at(i, "ptr"), "ptr") for i in range(height)]
+                        sums.add_products(starts, frame.size(self.stride), weights.at(t * depth * self.width), steps)
+                    with f.when((tap | k) > 0):
+                        sums.add(kept, self.width)
+                    sums.store(kept, self.width)
+
+                with f.when(is_last & self.is_large):
+                    self._fetch_ends(first + row, left)
+                for columns in self._each_width(panel):
+                    by_height(f, count - row, self.heights, functools.partial(tile, columns))
+                with f.when(is_last):
+                    self._finish(kept, first + row, f.minimum(count - row, self.height), left)
+
+    def _each_width(self, panel: Register) -> Iterator[int | None]:
+        """Gives the columns of each shape of tile, inside the branch for the panels that have it."""
+        last = self.node.tile.last_columns
+        if last is None or self.panels == 1:
+            yield last
+            return
+        is_narrow = panel.equals(self.frame.size(self.panels - 1))
+        with self.f.when(~is_narrow):
+            yield None
+        with self.f.when(is_narrow):
+            yield last
+
+    def _fetch_ends(self, first: Register, left: Register) -> None:
+        """Asks for the lines that the epilogue of a tile will read and write, which arrive while it multiplies."""
+        f, emit, column = self.f, self.emit, self.node.column
+        places = [(self.node.output, self.address), *((each.detail, each.args[1]) for each in loads(self.epilogue))]
+        for tensor, address in places:
+            if self.row in variables_of(address) and not loads(address) and stride_along(address, column) == 1:
+                with f.loop(0, self.height) as i, emit.scope({self.row: first + i, column: left}):
+                    pointer = emit.pointer(tensor, address)
+                    for line in range(0, self.width * tensor.dtype.itemsize, 64):
+                        f.prefetch(pointer.at(line, "i8"))
+
+    def _finish(self, sums: Register, first: Register, count: Register, left: Register) -> None:
+        f, emit, column = self.f, self.emit, self.node.column
+        width = f.minimum(self.frame.size(column.extent) - left, self.width)
+        with f.loop(0, width, self.lanes) as j, emit.scope(lanes=emit.vector_at(column, left + j)):
+            emit.hoist([self.epilogue])
+            with f.loop(0, count) as i:
+                total = f.load(sums.at(i * self.width + j), lanes=self.lanes)
+                with emit.scope({self.row: first + i, SUM: total}):
+                    emit.store(self.node.output, self.address, emit(self.epilogue))

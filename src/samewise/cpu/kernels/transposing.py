@@ -1,0 +1,109 @@
+"""The loop nest for a formula that is read along one axis and stored along another.
+
+Lines are computed along the first axis, transposed in registers, and stored along the second. So no element is
+gathered or scattered, and each cache line is met once. A task is a square, or a strip if the second axis is as short as
+an image's colours.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from samewise.codegen.builder import Register
+from samewise.codegen.emitter import Emitter
+from samewise.codegen.instructions import stored_kind
+from samewise.codegen.kernel import Frame, Kernel
+from samewise.codegen.vectorising import likely
+from samewise.ir.elements import Tensor
+from samewise.ir.expr import Expr, Term, variables_of
+from samewise.ir.graph import Node
+from samewise.ir.layout import stride_along
+from samewise.ir.rewriting import loads, reductions, substitute
+
+# The cost of transposing a vector, in the units of `LaneChooser`.
+_TURNING = 8
+# The formula is repeated for each line of a strip. Its length hides the set-up of a task.
+_WIDEST_STRIP, _STRIP_LENGTH = 4, 512
+
+
+def transposing_kernel(
+    frame: Frame, node: Node, output: Tensor, variables: Sequence[Expr], address: Term, value: Term
+) -> Kernel | None:
+    """None where a plain nest is as good, and `frame` is then untouched."""
+    emit, f, side = Emitter(frame), frame.function, frame.target.lanes
+    if output.dtype.bits != 32 or len(variables) < 2 or stride_along(address, variables[-1]) != 1 or reductions(value):
+        return None
+    if _suits_strips(variables, address, value, frame):
+        return _strips(frame, node, output, variables, address, value)
+    written, (cost, read) = variables[-1], emit.chooser.best(variables, [value], 0)
+    if read is None or read is written or written not in variables_of(value):
+        return None
+    if min(likely(each.extent, frame.context.hint) for each in (read, written)) < side:
+        return None
+    elements = emit.chooser.count(address)
+    cost += _TURNING * elements / side
+    if cost >= emit.chooser.best(variables, [value], address)[0]:
+        return None
+
+    kind, square = stored_kind(output.dtype), f.stack(4 * side * side)
+    outer = [each for each in variables if each not in (read, written)]
+    counts = [*(each.extent for each in outer), *((each.extent + side - 1) // side for each in (read, written))]
+
+    with frame.tasks(counts) as (*place, row, column), emit.scope(dict(zip(outer, place, strict=True))):
+        top, left = row * side, column * side
+        height, width = (f.minimum(frame.size(v.extent) - at, side) for v, at in ((read, top), (written, left)))
+        with emit.scope(lanes=emit.vector_at(read, top)):
+            emit.hoist([value])
+            with f.loop(0, width) as j, emit.scope({written: left + j}):
+                f.store(f.like(emit(value), kind, side), square.at(j * side, kind))
+        transpose_square(square, side, square, side, side, kind)
+        with emit.scope(lanes=emit.vector_at(written, left)), f.loop(0, height) as i, emit.scope({read: top + i}):
+            emit.store(output, address, f.load(square.at(i * side, kind), kind, side))
+    cycles = math.prod(each.extent for each in variables) * max(round(64 * cost / elements), 32) // 64
+    return frame.finish("transpose", node, math.prod(counts), cycles)
+
+
+def _suits_strips(variables: Sequence[Expr], address: Term, value: Term, frame: Frame) -> bool:
+    read, written = variables[-2:]
+    if not isinstance(written.extent, int) or not 2 <= written.extent <= _WIDEST_STRIP:
+        return False
+    is_planar = all(stride_along(each.args[1], read) in (0, 1) for each in loads(value))
+    is_long = likely(read.extent, frame.context.hint) >= frame.target.lanes
+    return is_planar and is_long and stride_along(address, read) == written.extent
+
+
+def _strips(frame: Frame, node: Node, output: Tensor, variables: Sequence[Expr], address: Term, value: Term) -> Kernel:
+    emit, f, kind, (*outer, read, written) = Emitter(frame), frame.function, stored_kind(output.dtype), variables
+    assert isinstance(written.extent, int)
+    lines = [substitute(value, {written: j}) for j in range(written.extent)]
+    corner = substitute(address, {read: 0, written: 0})
+    counts = [*(each.extent for each in outer), (read.extent + _STRIP_LENGTH - 1) // _STRIP_LENGTH]
+
+    def store_interleaved() -> None:
+        assert emit.lanes is not None
+        count, active = emit.lanes.count, emit.lanes.active
+        parts = [f.like(emit(line), kind, count) for line in (*lines, lines[0], lines[0])]
+        low, high = (f.shuffle(parts[k], parts[k + 1], range(2 * count)) for k in (0, 2))
+        order = [(lane, j) for lane in range(count) for j in range(len(lines))]
+        mask = active and f.shuffle(active, active, [lane for lane, _ in order])
+        place = frame.pointer(output).at(emit.index(corner) + emit.lanes.first * len(lines), kind)
+        f.store(f.shuffle(low, high, [j * count + lane for lane, j in order]), place, mask)
+
+    with frame.tasks(counts) as (*place, strip), emit.scope(dict(zip(outer, place, strict=True))):
+        emit.hoist([*lines, corner])
+        end = f.minimum((strip + 1) * _STRIP_LENGTH, frame.size(read.extent))
+        emit.sweep(read, strip * _STRIP_LENGTH, end, frame.target.lanes, store_interleaved)
+    return frame.finish("transpose", node, math.prod(counts), math.prod(each.extent for each in variables) // 2)
+
+
+def transpose_square(source: Register, stride: int, target: Register, target_stride: int, side: int, kind: str) -> None:
+    """Stores the transpose of a square. Each round swaps one bit of an element's line with that bit of its lane."""
+    f = source.function
+    lines = [f.load(source.at(j * stride, kind), kind, side) for j in range(side)]
+    for bit in (1 << k for k in range(side.bit_length() - 1)):
+        lower = [side + lane - bit if lane & bit else lane for lane in range(side)]
+        upper = [side + lane if lane & bit else lane + bit for lane in range(side)]
+        lines = [f.shuffle(lines[i & ~bit], lines[i | bit], upper if i & bit else lower) for i in range(side)]
+    for k, line in enumerate(lines):
+        f.store(line, target.at(k * target_stride, kind))

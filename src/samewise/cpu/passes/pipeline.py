@@ -1,0 +1,32 @@
+"""The passes, in their order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from samewise.codegen.targets import Target
+from samewise.cpu.passes.choose_kernels import choose_kernels
+from samewise.ir.graph import Graph
+from samewise.passes import run_passes
+from samewise.passes.choose_layouts import choose_layouts
+from samewise.passes.fuse import fuse
+from samewise.passes.pack_tables import pack_tables
+from samewise.passes.prune import prune
+from samewise.passes.split_totals import split_totals
+from samewise.passes.transpose_gathered import transpose_gathered
+
+
+def optimise(graph: Graph, target: Target, inspect: Callable[[str, Graph], None]) -> Graph:
+    """`inspect` sees the graph as it came, and after each pass."""
+    passes: dict[str, Callable[[Graph], Graph]] = {
+        "prune": prune,
+        "fuse": fuse,
+        "pack_tables": pack_tables,
+        "split_totals": split_totals,
+        "choose_layouts": choose_layouts,
+        "transpose_gathered": transpose_gathered,
+        "choose_kernels": functools.partial(choose_kernels, target=target),
+        "prune_again": prune,
+    }
+    return run_passes(graph, passes, inspect)

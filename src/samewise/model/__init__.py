@@ -1,0 +1,1 @@
+"""A whole model: its variants, and how a call finds one or traces another."""

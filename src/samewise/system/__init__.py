@@ -1,0 +1,1 @@
+"""What the operating system gives: cores, memory, `fork` and the cache on disk."""

@@ -1,0 +1,1 @@
+"""Folded and packed weights, each held once: in memory, or mapped from the cache."""

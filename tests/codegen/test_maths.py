@@ -1,0 +1,40 @@
+"""The polynomials, against float64, over the whole range of float32."""
+
+import math
+
+import pytest
+import torch
+
+import samewise
+from samewise.codegen.targets import runnable_targets
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("function", [torch.exp, torch.log, torch.tanh, torch.erf], ids=lambda each: each.__name__)
+def test_error_is_under_three_units_in_the_last_place(function, target):
+    every_exponent = torch.arange(-(2**31), 2**31, 9973).int().view(torch.float32)
+    special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 88.72, 88.73, -87.4, -103.9, 1e-45])
+    x = torch.cat([every_exponent, torch.linspace(-5, 5, 200_001), special])
+    got, exact = samewise.compile(function, (x[:9],), fallback=False, target=target)(x), function(x.double())
+    rounded = exact.float()
+    finite = rounded.isfinite()
+    torch.testing.assert_close(got[~finite], rounded[~finite], equal_nan=True)
+    unit = torch.nextafter(rounded.abs(), torch.tensor(math.inf)).double() - rounded.abs().double()
+    assert ((got.double() - exact).abs() / unit)[finite].max() < 3
+    assert torch.equal(got.signbit()[finite], rounded.signbit()[finite])
+
+
+def test_gelu_is_good_to_the_rounding_of_its_argument():
+    x = torch.cat([torch.linspace(-9, 9, 400_001), torch.tensor([-1e30, -1e-20, 1e-20, 1e30])])
+    got = samewise.compile(torch.nn.functional.gelu, (x[:9],), fallback=False)(x)
+    assert ((got - torch.nn.functional.gelu(x.double())).abs() <= 3e-7 * x.abs()).all()
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("function", [torch.sigmoid, torch.nn.functional.silu], ids=lambda each: each.__name__)
+def test_logistic_functions_are_good_to_a_few_roundings(function, target):
+    x = torch.linspace(-86, 100, 400_001)
+    compiled = samewise.compile(function, (x[:9],), fallback=False, target=target)
+    torch.testing.assert_close(compiled(x).double(), function(x.double()), rtol=3e-7, atol=0)
+    ends = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, -88.72, -88.73, -1e30, 1e30])
+    torch.testing.assert_close(compiled(ends), function(ends), rtol=1e-5, atol=0, equal_nan=True)
