@@ -9,7 +9,7 @@ import platform
 from samewise.codegen.targets import TARGETS, Target, runnable_targets
 from samewise.errors import Unsupported
 
-_X86_64 = dataclasses.replace(TARGETS["avx2"], name="sse2", cpu="x86-64", features="", needs=())
+_X86_64 = dataclasses.replace(TARGETS["avx2"], name="sse2", cpu="x86-64", features="", needs=(), dots=())
 
 
 def baseline_of(target: Target) -> Target:

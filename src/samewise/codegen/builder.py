@@ -99,6 +99,13 @@ class Register:
             return self
         return self.function.emit(f"{instruction} {self} to {type_name(kind, self.lanes)}", kind, self.lanes)
 
+    def reinterpret(self, kind: str) -> Register:
+        """The same bits, as lanes of another type."""
+        lanes = self.lanes * BYTES[self.kind] // BYTES[kind]
+        if kind == self.kind:
+            return self
+        return self.function.emit(f"bitcast {self} to {type_name(kind, lanes)}", kind, lanes)
+
     def resize(self, kind: str, signed: bool = True) -> Register:
         """An integer at another width."""
         wider = int(kind[1:]) > int(self.kind[1:])

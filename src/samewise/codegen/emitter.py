@@ -55,7 +55,7 @@ class Emitter:
         if term not in self._values:
             for node in walk([term], self._enter):
                 operands = [self(arg) for arg in node.args]
-                self._values[node] = instructions.operation(node, operands, self.frame.target.name == "avx512")
+                self._values[node] = instructions.operation(node, operands, self.frame.target.has_scalef)
         return self._values[term]
 
     @contextlib.contextmanager

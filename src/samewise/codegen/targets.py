@@ -6,12 +6,17 @@ import functools
 import platform
 from dataclasses import dataclass
 
+from samewise.codegen import dots
+from samewise.codegen.dots import Dot
 from samewise.errors import Unsupported
 
 
 @dataclass(frozen=True)
 class Target:
-    """`lanes` counts float32. `cache` is the second-level cache that one core can count on, in bytes."""
+    """A set of a CPU's features, with the `dots` that they give besides float32's.
+
+    `lanes` counts float32. `cache` is the second-level cache that one core can count on, in bytes.
+    """
 
     name: str
     architecture: str
@@ -21,16 +26,22 @@ class Target:
     lanes: int
     registers: int
     cache: int
+    dots: tuple[Dot, ...] = ()
+
+    @property
+    def has_scalef(self) -> bool:
+        return "avx512f" in self.needs
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2", "lzcnt", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-TARGETS = {
-    "avx512": Target("avx512", "x86_64", "x86-64-v4", "", _AVX512, lanes=16, registers=32, cache=1 << 20),
-    "avx2": Target("avx2", "x86_64", "x86-64-v3", "+fast-gather", _AVX2, lanes=8, registers=16, cache=1 << 19),
-    "neon": Target("neon", "aarch64", "generic", "+neon", (), lanes=4, registers=32, cache=1 << 20),
-}
+_EVERY = (
+    Target("avx512", "x86_64", "x86-64-v4", "", _AVX512, 16, 32, 1 << 20, (dots.PMADDWD_512, dots.PMADDUBSW_512)),
+    Target("avx2", "x86_64", "x86-64-v3", "+fast-gather", _AVX2, 8, 16, 1 << 19, (dots.PMADDWD, dots.PMADDUBSW)),
+    Target("neon", "aarch64", "generic", "+neon", (), 4, 32, 1 << 20),
+)
+TARGETS = {target.name: target for target in _EVERY}
 
 # With one of these, a model's own code is for a GPU, and whatever else is generated is for this CPU.
 CUDA, SIMULATED_CUDA = GPU_TARGETS = ("cuda", "cuda-simulated")

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from samewise.ir.elements import Tensor, load
-from samewise.ir.expr import Expr, Shape, Term, axes, lowest
-from samewise.ir.graph import Attention, Compute, Node
+from samewise.ir.expr import Expr, Shape, Term, lowest
+from samewise.ir.graph import Definition, Node
 from samewise.ir.layout import Orders, order_of
 from samewise.ir.rewriting import replace_loads, symbols
-from samewise.ir.tiled import Product, Window
 
 
 def batch_of(node: Node, orders: Orders) -> Expr | None:
@@ -16,7 +15,7 @@ def batch_of(node: Node, orders: Orders) -> Expr | None:
     Each tensor then either has a block of memory for each member, or does not depend on that size. A member's block of
     the result depends on its own blocks alone, and neither on its number nor on how many members there are.
     """
-    if not isinstance(node, Compute | Attention | Product | Window) or not node.output.shape:
+    if not isinstance(node, Definition) or not node.output.shape or node.members is None:
         return None
     size = node.output.shape[0]
     if not isinstance(size, Expr) or size.op != "symbol" or lowest(size) > 1:
@@ -24,7 +23,7 @@ def batch_of(node: Node, orders: Orders) -> Expr | None:
     batched = {tensor for tensor in (*node.inputs, *node.outputs) if size in symbols(*tensor.shape)}
     if any(t.shape[0] is not size or order_of(t, orders)[0] != 0 or size in symbols(*t.shape[1:]) for t in batched):
         return None
-    member, others, whole = _parts(node)
+    member, others, whole = node.members
     if not isinstance(member, Expr) or member.op != "variable" or member.extent is not size:
         return None
     if batched.intersection(node.whole_inputs) != set(whole):
@@ -38,16 +37,3 @@ def batch_of(node: Node, orders: Orders) -> Expr | None:
     # The member's number has the size as its extent, so any other use of it shows here too.
     formulas = [replace_loads(formula, of_first_member) for formula in node.formulas]
     return None if size in symbols(*formulas, *others) else size
-
-
-def _parts(node: Compute | Attention | Product | Window) -> tuple[Term, list[Term], list[Tensor]]:
-    """The index of the result's first axis, the node's other terms, and the whole inputs that it takes by member."""
-    if isinstance(node, Product):
-        member = node.place[0]
-        loops = [each for each in (*node.batch, *node.rows) if each is not member]
-        others = [*node.place[1:], *loops, node.column, *node.taps, node.depth]
-        return member, others, [node.panels] if member in node.batch else []
-    if isinstance(node, Window):
-        member = node.place[0] if node.place[0] is node.variables[0] else 0
-        return member, [*node.place[1:], *node.extents[1:], *node.padding], [node.input]
-    return axes(node.output.shape)[0], [node.depth, node.position] if isinstance(node, Attention) else [], []

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from samewise.ir.dtypes import BOOL, INDEX
-from samewise.ir.elements import Tensor
-from samewise.ir.expr import Expr, Term, axes, dtype_of, lowest, variables_of, varies
-from samewise.ir.graph import Attention, Compute, Condition, DataCheck, Graph, MatMul, Node, Read, TorchCall, Update
+from samewise.ir.expr import Expr, dtype_of, lowest, variables_of, varies
+from samewise.ir.graph import Condition, DataCheck, Graph, Node, Read, TorchCall, Update
 from samewise.ir.rewriting import symbols
-from samewise.ir.tiled import SUM, Product, Window
 
 
 class MalformedGraph(AssertionError):
@@ -31,7 +29,7 @@ def check(graph: Graph) -> None:
         _expect(not any(map(varies, sizes)), node, "has a size that differs from element to element")
         _expect(all(dtype_of(n) is INDEX and lowest(n) >= 0 for n in extents), node, "has an extent that is no size")
         _expect(known.issuperset(symbols(*sizes, *node.formulas)), node, "uses a symbol that has no value yet")
-        bound = set(_variables(node))
+        bound = set(node.loop_variables)
         _expect(all(variables_of(formula) <= bound for formula in node.formulas), node, "uses a variable of no loop")
         _check_types(node)
         tensors.update(node.outputs)
@@ -42,33 +40,16 @@ def check(graph: Graph) -> None:
             raise MalformedGraph(f"{tensor} cannot lie in the order {order}")
 
 
-def _variables(node: Node) -> tuple[Term, ...]:
-    own = axes(node.outputs[0].shape) if node.outputs else ()
-    if isinstance(node, Update):
-        return (*own, *axes(node.extents))
-    if isinstance(node, MatMul):
-        return (*own, node.depth)
-    if isinstance(node, Attention):
-        return (*own, node.depth, node.position)
-    if isinstance(node, Product):
-        return (SUM, *node.batch, *node.rows, node.column, *node.taps, node.depth)
-    return (SUM, *node.variables) if isinstance(node, Window) else own
-
-
 def _check_types(node: Node) -> None:
-    stored: list[tuple[Term, Tensor]] = []
-    if isinstance(node, Compute):
-        stored = [(node.body, node.output)]
-    elif isinstance(node, Update):
-        stored = [(node.initial, node.output), (node.value, node.output)]
+    if isinstance(node, Update):
         _expect(
             dtype_of(node.condition) is BOOL and len(node.indices) == len(node.output.shape), node, "stores wrongly"
         )
-    elif isinstance(node, Product | Window):
-        stored = [(node.epilogue, node.output)]
     elif isinstance(node, DataCheck):
         _expect(node.failed.dtype is BOOL and not node.failed.shape, node, "needs one bool")
-    _expect(all(dtype_of(value) is tensor.dtype for value, tensor in stored), node, "stores a value of another type")
+    _expect(
+        all(dtype_of(value) is node.outputs[0].dtype for value in node.stored), node, "stores a value of another type"
+    )
 
 
 def _expect(holds: bool, node: Node, fault: str) -> None:

@@ -12,16 +12,29 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from samewise.errors import Origin
 from samewise.ir.dtypes import DType
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Shape, Term, axes
+from samewise.ir.layout import Orders, channels_last, with_innermost
 from samewise.ir.rewriting import loads, substitute
 from samewise.ir.trace import Slot, Step
 
 AnyNode = TypeVar("AnyNode", bound="Node")
+
+
+class Members(NamedTuple):
+    """How a node goes through the first axis of its result.
+
+    `member` is the position along that axis, `others` are the node's other terms besides its formulas, and `inputs` the
+    whole inputs of which it takes one block for each member.
+    """
+
+    member: Term
+    others: Shape = ()
+    inputs: tuple[Tensor, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -41,6 +54,31 @@ class Node:
     def whole_inputs(self) -> tuple[Tensor, ...]:
         """The tensors that it takes as they lie in memory, and not through a formula."""
         return ()
+
+    @property
+    def loop_variables(self) -> Shape:
+        """The variables that its formulas may use."""
+        return axes(self.outputs[0].shape) if self.outputs else ()
+
+    @property
+    def sizes(self) -> Shape:
+        """The sizes that it depends on, besides those in its formulas and in the shapes of its tensors."""
+        return ()
+
+    @property
+    def stored(self) -> tuple[Term, ...]:
+        """The formulas whose values go into its output as they are."""
+        return ()
+
+    @property
+    def members(self) -> Members | None:
+        """None if it may mix the members of a batch other than through its formulas."""
+        return None
+
+    @property
+    def preferred_orders(self) -> Orders:
+        """How its kernel would like its inputs to lie in memory."""
+        return {}
 
     @property
     def formulas(self) -> list[Term]:
@@ -85,6 +123,14 @@ class Compute(Definition):
 
     FORMULAS = ("body",)
 
+    @property
+    def stored(self) -> tuple[Term, ...]:
+        return (self.body,)
+
+    @property
+    def members(self) -> Members:
+        return Members(axes(self.output.shape)[0])
+
     def at(self, indices: Shape) -> Term:
         return substitute(self.body, dict(zip(axes(self.output.shape), indices, strict=True)))
 
@@ -107,6 +153,18 @@ class Update(Definition):
     is_scan: bool = False
 
     FORMULAS = ("initial", "indices", "value", "condition")
+
+    @property
+    def loop_variables(self) -> Shape:
+        return (*axes(self.output.shape), *axes(self.extents))
+
+    @property
+    def sizes(self) -> Shape:
+        return self.extents
+
+    @property
+    def stored(self) -> tuple[Term, ...]:
+        return (self.initial, self.value)
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,6 +198,14 @@ class MatMul(Contraction):
 
     FORMULAS = ("left", "right")
 
+    @property
+    def loop_variables(self) -> Shape:
+        return (*axes(self.output.shape), self.depth)
+
+    @property
+    def preferred_orders(self) -> Orders:
+        return with_innermost(self.left, self.depth)
+
 
 @dataclass(frozen=True, eq=False)
 class Convolution(Contraction):
@@ -155,6 +221,14 @@ class Convolution(Contraction):
     @property
     def whole_inputs(self) -> tuple[Tensor, ...]:
         return (self.input, self.weight)
+
+    @property
+    def sizes(self) -> Shape:
+        return self.padding
+
+    @property
+    def preferred_orders(self) -> Orders:
+        return {self.input: channels_last(len(self.input.shape))}
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +252,18 @@ class Attention(Contraction):
     is_causal: bool = False
 
     FORMULAS = ("query", "key", "value", "bias", "scale", "visible")
+
+    @property
+    def loop_variables(self) -> Shape:
+        return (*axes(self.output.shape), self.depth, self.position)
+
+    @property
+    def members(self) -> Members:
+        return Members(axes(self.output.shape)[0], (self.depth, self.position))
+
+    @property
+    def preferred_orders(self) -> Orders:
+        return with_innermost(self.key, self.depth) | with_innermost(self.value, axes(self.output.shape)[-1])
 
 
 class Failure(enum.Enum):

@@ -23,6 +23,14 @@ def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
+def with_innermost(operand: Term, along: Term) -> dict[Tensor, tuple[int, ...]]:
+    """The order in which `operand`, if it is a load, moves least along a variable."""
+    if not isinstance(operand, Expr) or operand.op != "load":
+        return {}
+    indices = operand.args[1:]
+    return {operand.detail: tuple(sorted(range(len(indices)), key=lambda k: along in variables_of(indices[k])))}
+
+
 def lies_in(tensor: Tensor, order: Sequence[int], orders: Orders) -> bool:
     return [k for k in order if tensor.shape[k] != 1] == [k for k in order_of(tensor, orders) if tensor.shape[k] != 1]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from samewise.ir.dtypes import FLOAT32
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Shape, Term, make
-from samewise.ir.graph import Definition
+from samewise.ir.graph import Definition, Members
 
 # What an epilogue calls the kernel's own result.
 SUM = make("variable", FLOAT32, (0,), "sum")
@@ -28,6 +28,10 @@ class Tiled(Definition):
 
     epilogue: Term
     place: Shape
+
+    @property
+    def stored(self) -> tuple[Term, ...]:
+        return (self.epilogue,)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +58,17 @@ class Product(Tiled):
     def whole_inputs(self) -> tuple[Tensor, ...]:
         return (self.panels,)
 
+    @property
+    def loop_variables(self) -> Shape:
+        return (SUM, *self.batch, *self.rows, self.column, *self.taps, self.depth)
+
+    @property
+    def members(self) -> Members:
+        member = self.place[0]
+        loops = [each for each in (*self.batch, *self.rows) if each is not member]
+        others = (*self.place[1:], *loops, self.column, *self.taps, self.depth)
+        return Members(member, others, (self.panels,) if member in self.batch else ())
+
 
 @dataclass(frozen=True, eq=False)
 class Window(Tiled):
@@ -70,6 +85,19 @@ class Window(Tiled):
     @property
     def whole_inputs(self) -> tuple[Tensor, ...]:
         return (self.input, self.filters)
+
+    @property
+    def loop_variables(self) -> Shape:
+        return (SUM, *self.variables)
+
+    @property
+    def sizes(self) -> Shape:
+        return self.padding
+
+    @property
+    def members(self) -> Members:
+        member = self.place[0] if self.place[0] is self.variables[0] else 0
+        return Members(member, (*self.place[1:], *self.extents[1:], *self.padding), (self.input,))
 
 
 @dataclass(frozen=True, eq=False)

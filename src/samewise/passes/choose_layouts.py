@@ -11,9 +11,9 @@ import math
 
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
-from samewise.ir.expr import Expr, Term, axes, variables_of
-from samewise.ir.graph import Attention, Compute, Convolution, Graph, MatMul, Node, Update
-from samewise.ir.layout import Orders, channels_last, order_of
+from samewise.ir.expr import Expr, axes, variables_of
+from samewise.ir.graph import Attention, Compute, Convolution, Graph, Node, Update
+from samewise.ir.layout import Orders, channels_last, order_of, with_innermost
 from samewise.ir.rewriting import loads, reductions
 from samewise.passes.constants import constant_tensors
 
@@ -23,16 +23,12 @@ def choose_layouts(graph: Graph) -> Graph:
     fixed = {*graph.escaping, *graph.orders}
     wished: dict[Tensor, tuple[int, ...]] = {}
     for node in graph.nodes:
-        if isinstance(node, Convolution):
-            wished[node.input] = channels_last(len(node.input.shape))
-        elif isinstance(node, MatMul):
-            wished.update(_innermost(node.left, node.depth))
-        elif isinstance(node, Attention):
-            wished.update(_innermost(node.key, node.depth) | _innermost(node.value, axes(node.output.shape)[-1]))
+        if preferred := node.preferred_orders:
+            wished.update(preferred)
         elif isinstance(node, Update) and node.independent:
             # A recurrence reads its weights at every step, with a vector of the steps that may run at once.
             for each in loads(*reductions(node.value)):
-                wished.update(_innermost(each, axes(node.extents)[-1]) if each.detail in constants else {})
+                wished.update(with_innermost(each, axes(node.extents)[-1]) if each.detail in constants else {})
         else:
             fixed.update(node.whole_inputs)
     orders = dict(graph.orders)
@@ -42,13 +38,6 @@ def choose_layouts(graph: Graph) -> Graph:
             if order != tuple(range(len(order))):
                 orders[node.output] = order
     return dataclasses.replace(graph, orders=orders)
-
-
-def _innermost(operand: Term, along: Term) -> dict[Tensor, tuple[int, ...]]:
-    if not isinstance(operand, Expr) or operand.op != "load":
-        return {}
-    indices = operand.args[1:]
-    return {operand.detail: tuple(sorted(range(len(indices)), key=lambda k: along in variables_of(indices[k])))}
 
 
 def _natural(node: Node, orders: Orders, hint: Evaluator, constants: set[Tensor]) -> tuple[int, ...]:

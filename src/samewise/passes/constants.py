@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Term
-from samewise.ir.graph import DataCheck, Definition, Graph, Node, Update
+from samewise.ir.graph import DataCheck, Definition, Graph, Node
 from samewise.ir.rewriting import symbols
 
 
@@ -21,5 +21,4 @@ def constant_tensors(graph: Graph) -> set[Tensor]:
 
 
 def _sizes(node: Node) -> list[Term]:
-    own = node.extents if isinstance(node, Update) else getattr(node, "padding", ())
-    return [*node.formulas, *own, *(extent for output in node.outputs for extent in output.shape)]
+    return [*node.formulas, *node.sizes, *(extent for output in node.outputs for extent in output.shape)]

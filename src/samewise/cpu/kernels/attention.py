@@ -144,7 +144,7 @@ class _Generator:
 
     def _weigh(self, start: Register, keys: Register) -> None:
         frame, f, emit, node = self.frame, self.f, self.emit, self.node
-        (bias, visible), scalef = frame.flattened_all([node.bias, node.visible]), frame.target.name == "avx512"
+        (bias, visible), scalef = frame.flattened_all([node.bias, node.visible]), frame.target.has_scalef
         # The chain of an exponential is long, and two of them overlap.
         count = self.width if self.vectors == 2 else self.lanes
         with f.loop(0, self.width, count) as j, emit.scope(lanes=self._row_lanes(j, count)):
