@@ -44,7 +44,7 @@ def opened(path):
 
 def forge(path, description, arrays):
     text = description if isinstance(description, bytes) else json.dumps(description).encode()
-    path.write_bytes(b"".join(pack({**arrays, DESCRIPTION: np.frombuffer(text, np.uint8)})))
+    path.write_bytes(pack({**arrays, DESCRIPTION: np.frombuffer(text, np.uint8)}))
     return path
 
 

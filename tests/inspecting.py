@@ -1,15 +1,20 @@
 """Looks inside a compiled model, for the tests of passes and kernels."""
 
+import itertools
+from typing import NamedTuple
+
 import torch
 
 import samewise
-from samewise.codegen.kernel import Context
+from samewise.codegen.kernel import THREADS, Context
 from samewise.codegen.targets import TARGETS
+from samewise.compiler.planner.format import ARENA_BYTES, Head, Run
 from samewise.cpu.kernels.generate import kernels_for
 from samewise.cpu.passes.pipeline import optimise
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.graph import Definition
 from samewise.passes.constants import constant_tensors
+from samewise.runtime.arguments import bind
 
 
 def program_of(model, *example, **options):
@@ -32,12 +37,23 @@ def kinds_of_kernels(model, *example):
     return [kernel.kind for kernel in kernels_of(model, *example, target="avx512", with_folded=False)]
 
 
+class Plan(NamedTuple):
+    """`slices` has their count for each run of kernels that is taken in slices."""
+
+    arena: int
+    slices: list[int]
+    value: Evaluator
+
+
 def plan_of(program, *inputs, threads=1):
     """The one segment of a program, and its plan for other inputs. Tensors on the meta device will do."""
-    (segment,) = program.segments
-    pairs = zip(program.graph.arguments, inputs, strict=True)
-    sizes = {symbol: size for argument, x in pairs for symbol, size in zip(argument.shape, x.shape, strict=True)}
-    return segment, segment.plan(Evaluator(sizes), threads, {kernel.name: 0 for kernel in segment.kernels})
+    ((segment, runner),) = program.schedules.whole
+    values = bind(program.graph, inputs)[0] | {THREADS: threads}
+    workspace = runner.plan(values)
+    words, first = workspace.words, workspace.blueprint.words[Head.RUN_AREA]
+    runs = (Run(*words[k : k + len(Run._fields)]) for k in itertools.count(first, len(Run._fields)))
+    slices = [-(-run.total // run.members) for run in itertools.takewhile(lambda run: run.total, runs)]
+    return segment, Plan(words[ARENA_BYTES], slices, Evaluator(values))
 
 
 def shaped(*shape):

@@ -158,11 +158,12 @@ def test_writes_reach_buffers_and_arguments():
 def test_a_deleted_model_frees_its_packed_weights(built):
     model = Block().eval()
     compiled(model)(torch.randn(4, 32))
-    store = weakref.ref(built.pop().engine.cpu.store)
+    packed = list(map(weakref.ref, built.pop().executable.constants.values()))
     del model
     gc.collect()
     gc.collect()
-    assert store() is None
+    assert packed
+    assert all(each() is None for each in packed)
 
 
 def test_gradients_run_in_pytorch_and_that_is_said_once(built):

@@ -10,7 +10,7 @@ from inspecting import kernels_of
 from sameness import assert_same_as_eager, within_share_of_largest
 from samewise.codegen import llvm
 from samewise.codegen.targets import TARGETS, runnable_targets
-from samewise.cpu.pool import driver_text
+from samewise.compiler.planner import planner_text
 
 
 class EveryKernel(nn.Module):
@@ -44,7 +44,7 @@ def test_code_is_generated_for_each_target(name, multiply_add):
         assembly = llvm.assembly(text, target)
         assert kind in ("loops", "update", "sort", "transpose") or multiply_add in assembly
         assert name == "avx512" or "%zmm" not in assembly
-    assert llvm.object_code(driver_text(target), target)
+    assert llvm.object_code(planner_text(target), target)
 
 
 @pytest.mark.parametrize("target", runnable_targets())

@@ -14,7 +14,7 @@ from sameness import assert_same_as_eager, within
 from samewise.errors import DeviceFailure
 from samewise.gpu.kernels import libraries
 from samewise.model.following import weights
-from samewise.runtime.gpu_plans import Plan
+from samewise.runtime.launches import Launches
 
 
 def network():
@@ -111,7 +111,7 @@ def _failing_launch(*_):
     ("fault", "reason"),
     [
         ((libraries, "_gemm", _wrong_product), "result 0 differs from PyTorch's"),
-        ((Plan, "enqueue", _failing_launch), "LAUNCH_FAILED"),
+        ((Launches, "enqueue", _failing_launch), "LAUNCH_FAILED"),
     ],
     ids=["difference", "driver"],
 )
@@ -228,7 +228,7 @@ def test_a_size_that_recurs_is_one_launch_and_its_results_are_the_callers(hardwa
     model, inputs = network().cuda(), torch.randn(9, 3, 8, device="cuda")
     compiled = hardware.compile(model, inputs[0])
     results = [compiled(x) for x in inputs[:4]]
-    monkeypatch.delattr(Plan, "enqueue")
+    monkeypatch.delattr(Launches, "enqueue")
     results += [compiled(x) for x in inputs[4:]]
     with torch.no_grad():
         torch.testing.assert_close(torch.stack(results), model(inputs))

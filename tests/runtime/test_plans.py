@@ -1,14 +1,11 @@
 """Plans are arithmetic on sizes, so how work and memory scale can be counted without running anything."""
 
-import math
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 from benchmark import models
 from inspecting import plan_of, program_of, shaped
-from samewise.cpu import pool
 
 
 @pytest.fixture(scope="module")
@@ -23,19 +20,17 @@ def bert():
 
 
 def largest_live_set(segment, plan):
-    sizes = [math.prod(plan.value.shape(tensor.shape)) * tensor.dtype.itemsize for tensor in segment.temporaries]
-    steps = range(len(segment.kernels))
+    sizes = {tensor: plan.value(tensor.size) * tensor.dtype.itemsize for tensor in segment.temporaries}
     return max(
-        sum(n for n, (first, last) in zip(sizes, segment.lifetimes, strict=True) if first <= k <= last) for k in steps
+        sum(size for tensor, size in sizes.items() if segment.lifetimes[tensor][0] <= k <= segment.lifetimes[tensor][1])
+        for k in range(len(segment.kernels))
     )
 
 
 def test_no_large_layer_starves_64_cores(resnet, bert):
     for program, inputs in ((resnet, [shaped(1, 3, 224, 224)]), (bert, [shaped(1, 128)] * 2)):
-        _, plan = plan_of(program, *inputs, threads=64)
-        entries = plan.words[: len(plan.kernels) * pool.ENTRY].reshape(-1, pool.ENTRY)
-        chunks = -(-entries[:, pool.TASKS] // entries[:, pool.CHUNK])
-        large = [(k.kind, n) for k, n in zip(plan.kernels, chunks, strict=True) if plan.value(k.flops) > 100e6]
+        segment, plan = plan_of(program, *inputs, threads=64)
+        large = [(k.kind, plan.value(k.tasks)) for k in segment.kernels if plan.value(k.flops) > 100e6]
         assert len(large) >= 6
         assert not [(kind, count) for kind, count in large if count < 64]
 
@@ -54,7 +49,7 @@ def test_memory_of_attention_is_linear_in_the_length():
 
 def test_weights_are_held_once():
     model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.Linear(512, 256))
-    held = sum(array.nbytes for array in program_of(model, torch.randn(2, 256)).engine.cpu.store.arrays.values())
+    held = sum(array.nbytes for array in program_of(model, torch.randn(2, 256)).executable.constants.values())
     assert held <= 1.05 * sum(parameter.nbytes for parameter in model.parameters())
 
 

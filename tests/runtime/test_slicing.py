@@ -7,12 +7,12 @@ from torch import nn
 
 from inspecting import plan_of, program_of
 from sameness import assert_same_as_eager, within_share_of_largest
-from samewise.compiler import slicing
+from samewise.compiler.planner import slicing
 
 
 @pytest.fixture(autouse=True)
 def _tiny_cache(monkeypatch):
-    monkeypatch.setattr(slicing, "_BYTES_PER_THREAD", 100_000)
+    monkeypatch.setattr(slicing, "CACHE_BYTES", 100_000)
 
 
 class Network(nn.Module):
@@ -50,8 +50,9 @@ def test_slices_give_eagers_result(middle):
 
 def test_only_a_batch_that_outgrows_the_cache_is_sliced():
     program = program_of(Network(MIDDLES["excite"]), torch.randn(2, 3, 16, 16))
-    (segment, small), (_, large) = (plan_of(program, torch.empty(count, 3, 16, 16)) for count in (2, 23))
-    assert len(small.kernels) == len(segment.kernels) < len(large.kernels) / 4
+    (_, small), (_, large) = (plan_of(program, torch.empty(count, 3, 16, 16)) for count in (2, 23))
+    assert not small.slices
+    assert min(large.slices) > 4
 
 
 def test_a_nan_in_one_slice_stays_where_eager_has_it():

@@ -51,7 +51,7 @@ import samewise
 for stage in ("ir", "operators", "passes", "codegen", "cpu", "weights", "compiler", "runtime"):
     package = importlib.import_module(f"samewise.{stage}")
     for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
-        if not module.name.endswith(("fallback", "first_call", "gpu", "gpu_plans")):
+        if not module.name.endswith(("fallback", "first_call", "gpu", "launches")):
             importlib.import_module(module.name)
 model = pickle.loads(pickle.dumps(samewise.load(sys.argv[1])))
 assert str(model.explain())

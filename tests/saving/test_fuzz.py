@@ -12,7 +12,7 @@ from torch import nn
 
 import forging
 import samewise
-from samewise.saving.container import pack, write_atomically
+from samewise.saving.container import pack
 from samewise.saving.contents import write_contents
 
 
@@ -48,7 +48,7 @@ def _models():
 def test_no_forged_file_kills_or_hangs_the_loader(tmp_path, request):
     for name, (model, *example) in _models().items():
         variants = samewise.compile(model, example, fallback=False)._model.all_variants()
-        write_atomically(tmp_path / f"{name}.samewise", pack(write_contents(variants, {})))
+        (tmp_path / f"{name}.samewise").write_bytes(pack(write_contents(variants, {})))
     first, count = request.config.getoption("--first-program"), 2 * request.config.getoption("--programs")
     command = [sys.executable, forging.__file__, tmp_path, str(first), str(count)]
     run = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "SAMEWISE_GUARD_PAGES": "1"})

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import samewise
-from samewise.compiler import generation
-from samewise.runtime import variant
+from samewise.runtime import cpu, variant
 
 
 class Model(nn.Module):
@@ -26,7 +25,7 @@ def test_warm_load_neither_lowers_nor_optimises(tmp_path, monkeypatch):
     cold = [samewise.load(path)(*call) for call in calls]
 
     monkeypatch.setattr(variant, "lower", None)
-    monkeypatch.setattr(generation, "optimise", None)
+    monkeypatch.setattr(cpu, "optimise", None)
     warm = samewise.load(path)
     torch.testing.assert_close([warm(*call) for call in calls], cold, rtol=0, atol=0)
     torch.testing.assert_close(cold, [model(*call) for call in calls])

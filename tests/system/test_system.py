@@ -32,11 +32,11 @@ def test_threads_follow_the_affinity():
 
 _START_A_POOL = """
 import os, torch
-from samewise.cpu.pool import driver
+from samewise.runtime.planning import planner
 from samewise.system.host import available_cores
 
-linked, before = driver(), set(os.listdir("/proc/self/task"))
-linked.pool(2)
+linked, before = planner(), set(os.listdir("/proc/self/task"))
+linked.pools.of(2)
 (worker,) = set(os.listdir("/proc/self/task")) - before
 print([available_cores(), sorted(os.sched_getaffinity(int(worker))), len(os.sched_getaffinity(0))])
 """

@@ -14,7 +14,7 @@ from samewise.inspection.profiling import Profile, profile
 from samewise.model.fallbacks import Fallback
 from samewise.options import read_options
 from samewise.runtime.engine import Engine
-from samewise.saving.container import write_atomically
+from samewise.saving.container import Array, pack, write_arrays, write_atomically
 from samewise.saving.loaded import SavedModel, load_pickled
 
 if TYPE_CHECKING:
@@ -79,13 +79,13 @@ class CompiledModel:
         The model is first traced on the paths that other sizes would take. The result describes each path that the
         file still lacks: a call that takes it will raise, unless such a call has been made before saving.
         """
-        pieces, uncovered = self._packed()
-        write_atomically(Path(path), pieces)
+        arrays, uncovered = self._arrays()
+        write_atomically(Path(path), lambda file: write_arrays(file, arrays))
         return uncovered
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as the saved file. The target and the number of threads are those of the process that unpickles."""
-        return load_bytes, (b"".join(self._packed()[0]),)
+        return load_bytes, (pack(self._arrays()[0]),)
 
     def __copy__(self) -> CompiledModel:
         """Another compiled model of the same original."""
@@ -97,13 +97,13 @@ class CompiledModel:
         CompiledModel.__init__(twin, self._model.twin(memo))
         return twin
 
-    def _packed(self) -> tuple[list[bytes | memoryview], list[str]]:
-        """The saved file in pieces, and the paths that it lacks."""
+    def _arrays(self) -> tuple[dict[str, Array], list[str]]:
+        """The arrays of the saved file, and the paths that it lacks."""
         if isinstance(self._model, SavedModel):
-            return self._model.packed(), []
-        from samewise.saving.exploring import pack_explored
+            return self._model.arrays(), []
+        from samewise.saving.exploring import explored_arrays
 
-        return pack_explored(self._model)
+        return explored_arrays(self._model)
 
 
 def load_bytes(saved: bytes) -> CompiledModel:

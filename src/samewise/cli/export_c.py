@@ -7,6 +7,7 @@ any target.
 from __future__ import annotations
 
 import argparse
+import operator
 from pathlib import Path
 
 from samewise.cli.models import require_saved
@@ -42,7 +43,7 @@ def run(options: argparse.Namespace) -> Report:
         files = export_c(recordings, options.name, target)
     options.output.mkdir(parents=True, exist_ok=True)
     for name, pieces in files.items():
-        write_atomically(options.output / name, pieces)
+        write_atomically(options.output / name, operator.methodcaller("writelines", pieces))
     sizes = {str(path): path.stat().st_size for path in (options.output / name for name in files)}
     lines = [f"Wrote {path}: {size / 1e3:,.0f} kB" for path, size in sizes.items()]
     return Report("\n".join(lines), {"target": target.name, "files": sizes})

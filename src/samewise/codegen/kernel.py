@@ -11,9 +11,11 @@ import contextlib
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from samewise.codegen.builder import Function, Register, module
 from samewise.codegen.targets import Target
+from samewise.ir import numbers
 from samewise.ir.dtypes import INDEX
 from samewise.ir.elements import Tensor, load
 from samewise.ir.evaluation import Evaluator
@@ -161,3 +163,9 @@ def named(kind: str, text: str) -> tuple[str, str]:
     """A name that the text settles, and the text with its function `KERNEL` so named."""
     name = f"{kind}_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
     return name, text.replace("@KERNEL", f"@{name}")
+
+
+def as_word(value: Any, term: Term) -> int:
+    """The value of a term as a kernel takes it: its bits, as a signed number."""
+    bits = numbers.to_bits(value, dtype_of(term)) if isinstance(value, float) else int(value)
+    return (bits + 2**63) % 2**64 - 2**63

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -16,12 +15,12 @@ from samewise.ir.printer import listing
 class Dump:
     """The files of one program, in a folder of their own."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: Path | None) -> None:
         self._folder: Path | None = None
         self._graphs = itertools.count()
-        if root := os.environ.get("SAMEWISE_DUMP"):
-            Path(root).mkdir(parents=True, exist_ok=True)
-            folders = (Path(root) / f"program{number}" for number in itertools.count())
+        if root is not None:
+            root.mkdir(parents=True, exist_ok=True)
+            folders = (root / f"program{number}" for number in itertools.count())
             self._folder = next(folder for folder in folders if not folder.exists())
             self._folder.mkdir(exist_ok=True)
 
@@ -34,8 +33,9 @@ class Dump:
             (self._folder / f"{next(self._graphs):02}_{name}.txt").write_text(listing(graph), "utf-8")
             check(graph)
 
-    def kernels(self, kernels: Iterable[Kernel], assembly: Callable[[str], str]) -> None:
+    def kernels(self, kernels: Iterable[Kernel], assembly: Callable[[Kernel], str | None]) -> None:
         if self._folder is not None:
-            for name, text in {kernel.name: kernel.text for kernel in kernels}.items():
-                (self._folder / f"{name}.ll").write_text(text)
-                (self._folder / f"{name}.s").write_text(assembly(text))
+            for name, kernel in {kernel.name: kernel for kernel in kernels}.items():
+                if (listed := assembly(kernel)) is not None:
+                    (self._folder / f"{name}.ll").write_text(kernel.text)
+                    (self._folder / f"{name}.s").write_text(listed)

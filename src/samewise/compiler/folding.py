@@ -3,129 +3,79 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
-import math
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from samewise.calls.arrays import kind_of
-from samewise.codegen.kernel import Kernel
+from samewise.compiler.device import Backend, Code, Kernels
 from samewise.compiler.segments import Segment
-from samewise.cpu import pool
 from samewise.ir.elements import Tensor
-from samewise.ir.evaluation import Evaluator
-from samewise.ir.graph import Definition, Graph, Node
-from samewise.system import memory
-
-Array = np.ndarray[Any, Any]
-
-
-class Store:
-    """The folded tensors of a model, by how they were made, so that all its variants share them."""
-
-    def __init__(self) -> None:
-        self.arrays: dict[Hashable, Any] = {}
-        # An array's address stands for its contents only while it lives.
-        self._sources: dict[Hashable, Array] = {}
-
-    def key_of(self, array: Array) -> Hashable:
-        if isinstance(array, np.ndarray) and array.nbytes <= 1024:
-            return array.dtype.str, array.shape, array.tobytes()
-        arrays = kind_of(array)
-        key = arrays.address(array), str(array.dtype), tuple(array.shape), arrays.strides(array)
-        self._sources.setdefault(key, array)
-        return key
-
-
-Steps = Sequence[tuple[Definition, Sequence[Kernel]]]
-
-
-def split_constants(graph: Graph, constant: set[Tensor]) -> tuple[list[Definition], list[Node], set[Tensor]]:
-    """The nodes to fold, those that run in each call, and the `constant` tensors that the latter read."""
-    folded = [node for node in graph.nodes if isinstance(node, Definition) and node.output in constant]
-    nodes = [node for node in graph.nodes if not isinstance(node, Definition) or node.output not in constant]
-    return folded, nodes, {tensor for node in nodes for tensor in node.inputs if tensor in constant}
-
-
-def recipes(weights: Mapping[Tensor, Array], steps: Steps, store: Store) -> dict[Tensor, Hashable]:
-    """The key in the store of each weight, and of each tensor that the steps make."""
-    keys = {tensor: store.key_of(array) for tensor, array in weights.items()}
-    for node, kernels in steps:
-        recipe = [
-            (k.name, *(keys.get(each) if isinstance(each, Tensor) else each for each in k.parameters)) for k in kernels
-        ]
-        keys[node.output] = hashlib.sha256(repr((node.output.dtype, node.output.shape, recipe)).encode()).digest()
-    return keys
-
-
-def still_needed(
-    steps: Steps, wanted: set[Tensor], keys: Mapping[Tensor, Hashable], store: Store
-) -> tuple[set[Tensor], Steps]:
-    """The tensors on the way to the `wanted` ones that the store lacks, and the steps that make them."""
-    missing = {tensor for tensor in wanted if keys[tensor] not in store.arrays}
-    needed = []
-    for node, kernels in reversed(steps):
-        if node.output in missing:
-            needed.append((node, kernels))
-            missing.update(tensor for tensor in node.inputs if keys[tensor] not in store.arrays)
-    return missing, needed[::-1]
+from samewise.weights import store
+from samewise.weights.sealed import release_pages
 
 
 def fold(
-    weights: Mapping[Tensor, Array],
-    steps: Steps,
-    wanted: set[Tensor],
-    addresses: Mapping[str, int],
-    store: Store,
+    weights: Mapping[Tensor, Any], steps: Kernels, wanted: set[Tensor], device: Backend, threads: int, is_lasting: bool
+) -> tuple[dict[Tensor, Any], list[Code]]:
+    """The `wanted` tensors, in memory of our own: a later change to the model does not reach them. Then the code that
+    made them, which new weights will need again.
+
+    What some model has already is shared with it. If it `is_lasting`, as a file is, other processes may want the same.
+    """
+    keys = _keys(weights, steps, device.name)
+    held = {key: array for key in keys.values() if (array := store.find(key)) is not None}
+    # In the order of use, so that a kernel which prefetches past the end of its weights fetches the next kernel's.
+    missing = {keys[tensor]: tensor for tensor in keys if tensor in wanted and keys[tensor] not in held}
+    used: list[Code] = []
+
+    def fill(homes: Sequence[Any]) -> None:
+        known = {tensor: held[key] for tensor, key in keys.items() if key in held}
+        used.append(_compute(dict(zip(missing.values(), homes, strict=True)), known, weights, steps, device, threads))
+
+    name = hashlib.sha256(b"".join(missing)).hexdigest() if is_lasting else None
+    held.update(zip(missing, device.hold(list(missing.values()), fill, name) if missing else (), strict=True))
+    # Another thread may have been writing to a weight, and then a key does not tell what has been made.
+    if missing and _keys(weights, steps, device.name) == keys:
+        store.add({key: held[key] for key in missing})
+    release_pages(weights.values())
+    return {tensor: held[keys[tensor]] for tensor in wanted}, used
+
+
+def _keys(weights: Mapping[Tensor, Any], steps: Kernels, device: str) -> dict[Tensor, bytes]:
+    """For each weight and each tensor that the steps make, a digest of the contents and the recipe that it is from."""
+    keys = {tensor: _digest(device, store.name_of(array, tensor.dtype)) for tensor, array in weights.items()}
+    for node, kernels in steps.items():
+        recipe = [(k.name, *(keys.get(x) if isinstance(x, Tensor) else x for x in k.parameters)) for k in kernels]
+        keys[node.output] = _digest(device, node.output.dtype, node.output.shape, recipe)
+    return keys
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.sha256(repr(parts).encode()).digest()
+
+
+def _compute(
+    homes: Mapping[Tensor, Any],
+    arrays: dict[Tensor, Any],
+    weights: Mapping[Tensor, Any],
+    steps: Kernels,
+    device: Backend,
     threads: int,
-) -> dict[Tensor, Array]:
-    """The `wanted` tensors, in memory of our own: a later change to the model does not reach them."""
-    keys = recipes(weights, steps, store)
-    missing, needed = still_needed(steps, wanted, keys, store)
-    uses = Counter(tensor for node, _ in needed for tensor in node.inputs)
-    arrays: dict[Tensor, Array] = {}
-    # In the order of use, so that a kernel which fetches past the end of its weights fetches the next kernel's.
-    kept = {keys[t]: t for t in (*weights, *(node.outputs[0] for node, _ in steps)) if t in wanted and t in missing}
-    homes = dict(zip(kept, _in_one_block(list(kept.values())), strict=True))
-
-    def array_of(tensor: Tensor) -> Array:
-        if tensor not in arrays:
-            found = store.arrays.get(keys[tensor])
-            arrays[tensor] = found if found is not None else np.require(weights[tensor], requirements=["C", "A"])
-        return arrays[tensor]
-
-    for node, kernels in needed:
-        home = homes.get(keys[node.outputs[0]])
-        output = arrays[node.outputs[0]] = home if home is not None else _in_one_block(node.outputs)[0]
-        known = {tensor: array_of(tensor) for tensor in node.inputs}
-        _run(Segment([], kernels, {**known, node.outputs[0]: output}, set()), addresses, threads)
-        for tensor in node.inputs:
-            uses[tensor] -= 1
-            if not uses[tensor] and tensor not in wanted:
-                del arrays[tensor]
-    for key, tensor in kept.items():
-        if tensor in weights:
-            homes[key][...] = weights[tensor]
-    store.arrays.update(homes)
-    return {tensor: store.arrays[keys[tensor]] for tensor in wanted}
-
-
-def _in_one_block(tensors: Sequence[Tensor]) -> list[Array]:
-    sizes = [math.prod(tensor.fixed_shape) * tensor.dtype.itemsize for tensor in tensors]
-    if memory.guards_pages():
-        blocks = [memory.allocate_guarded(size) for size in sizes]
-    else:
-        starts = list(itertools.accumulate((-(-size // memory.LINE) * memory.LINE for size in sizes), initial=0))
-        whole = memory.allocate(starts[-1])
-        blocks = [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
-    return [block.view(t.dtype.numpy).reshape(t.fixed_shape) for block, t in zip(blocks, tensors, strict=True)]
-
-
-def _run(segment: Segment, addresses: Mapping[str, int], threads: int) -> None:
-    plan, driver = segment.plan(Evaluator({}), threads, addresses), pool.driver()
-    arena = memory.allocate(plan.arena)
-    bases = segment.bases(0, arena.ctypes.data, driver.pool(threads) if plan.is_shared else 0)
-    driver.run(plan.table, len(plan.kernels), bases)
+) -> Code:
+    """Fills the `homes`, given some `arrays`. What is made on the way is freed after its last use."""
+    needed, last_use = [], {}
+    for node in reversed(list(steps)):
+        if node.output not in arrays and (node.output in homes or node.output in last_use):
+            needed.append(node)
+            last_use.update({tensor: node for tensor in node.inputs if tensor not in last_use})
+    code = device.load([kernel for node in needed for kernel in steps[node]], threads)
+    for tensor in (tensor for tensor in homes if tensor in weights):
+        device.write(homes[tensor], device.bring(weights[tensor], tensor))
+        arrays[tensor] = homes[tensor]
+        release_pages([weights[tensor]])
+    for node in reversed(needed):
+        segment = Segment([node], steps[node], (), {node.output}, {}, {})
+        arrays.update({each: device.bring(weights[each], each) for each in node.inputs if each not in arrays})
+        inputs = [arrays[tensor] for tensor in segment.live_in]
+        arrays[node.output] = device.compute(segment, code, inputs, homes.get(node.output), threads)
+        release_pages([arrays.pop(tensor) for tensor in node.inputs if last_use[tensor] is node])
+    return code

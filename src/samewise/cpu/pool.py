@@ -1,4 +1,4 @@
-"""The native driver that runs a table of kernels, and the threads that help it.
+"""Native code that shares a kernel's tasks among a pool of threads.
 
 Each thread has a range of chunks, as one word: it takes from the front of its own, then from the back of the others'.
 A job is over when its chunks are done, so a thread that is asleep or descheduled delays nobody. A thread reads the job
@@ -8,21 +8,19 @@ only after it has won a chunk, which is why a stale one cannot mistake one job f
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import threading
 
-from samewise.codegen import code
-from samewise.codegen.baseline import baseline_of, host_target
-from samewise.codegen.builder import Function, Register, module
+from samewise.codegen.builder import Function, Register
+from samewise.codegen.llvm import Library
 from samewise.codegen.targets import Target
 from samewise.system import affinity
-from samewise.system.memory import allocate
+from samewise.system.memory import LINE
 
-# A table is these words for each kernel. Scratch starts at an offset in the arena, and has a stride for each thread.
-FUNCTION, ARGUMENTS, TASKS, CHUNK, SCRATCH, SCRATCH_STRIDE, ENTRY = range(7)
+# A job is these words. Scratch starts at an offset in the arena, and has a stride for each thread.
+FUNCTION, ARGUMENTS, TASKS, CHUNK, SCRATCH, SCRATCH_STRIDE, JOB_WORDS = range(7)
 # The first positions of `bases`.
-ABSOLUTE, ARENA, POOL, FIRST_TENSOR = range(4)
+WEIGHTS, ARENA, POOL, FIRST_TENSOR = range(4)
 
 # Words of a pool. What different threads write lies in different cache lines.
 _THREADS, _SLEEPERS, _IS_BUSY = 0, 1, 8
@@ -33,8 +31,21 @@ _IDLE_SPINS, _BUSY_SPINS = 1 << 13, 1 << 19
 _YIELD_EVERY = 1 << 10
 
 
-def driver_text(target: Target) -> str:
-    return module(_take_chunks(target), _worker(target), _run(target))
+ENTRY_POINTS = ("samewise_new_pool", "samewise_start_pool")
+
+
+def pool_functions(target: Target) -> list[Function]:
+    """The entry points, and what `launch` needs in its module."""
+    return [_new_pool(), _start_pool(), _worker(target), _take_chunks(target), _launch(target)]
+
+
+def launch(job: Register, bases: Register, has_pool: Register) -> Register:
+    """Emits the running of a job. Gives whether the caller now has the pool, which it must `release` in the end."""
+    return job.function.invoke("@launch", [job, bases, has_pool], "i1")
+
+
+def release(pool: Register) -> None:
+    _write(_word(pool, _IS_BUSY), 0)
 
 
 def _read(pointer: Register, order: str = "acquire") -> Register:
@@ -119,7 +130,7 @@ def _take_chunks(target: Target) -> Function:
 
 def _worker(target: Target) -> Function:
     """Its argument is the thread's own range, which is followed by the pool and the thread's number."""
-    f = Function("samewise_worker", ["ptr"], "ptr")
+    f = Function("worker", ["ptr"], "ptr", "internal")
     (own,) = f.parameters
     pool, thread = f.load(_word(own, 1), "ptr"), f.load(_word(own, 2), "i64")
     spins = f.variable(0)
@@ -142,52 +153,77 @@ def _worker(target: Target) -> Function:
     return f
 
 
-def _run(target: Target) -> Function:
-    """Runs `count` entries of a table. If another call has the pool, this one runs on its own thread."""
-    f = Function("samewise_run", ["ptr", "i64", "ptr"])
-    table, count, bases = f.parameters
-    pool, has_pool = f.load(_word(bases, POOL), "ptr"), f.variable(0, "i1")
-    with f.loop(0, count) as k:
-        entry = _word(table, k * ENTRY)
-        tasks, chunk = (f.load(_word(entry, position), "i64") for position in (TASKS, CHUNK))
-        with f.when((chunk < tasks) & ~has_pool.get()):
-            has_pool.set(_modify("xchg", _word(pool, _IS_BUSY), 1).equals(0))
-        is_shared = (chunk < tasks) & has_pool.get()
-        with f.when(~is_shared):
-            _call(entry, bases, 0, f.constant(0), tasks)
-        with f.when(is_shared):
-            threads, chunks = f.load(_word(pool, _THREADS), "i64"), (tasks + chunk - 1) // chunk
-            f.store(entry, _word(pool, _JOB))
-            f.store(bases, _word(pool, _BASES))
-            _save_float_mode(_word(pool, _FLOAT_MODE), target)
-            _write(_word(pool, _DONE), 0)
-            with f.loop(0, threads) as thread:
-                start, end = ((chunks * (thread + j) + threads - 1) // threads for j in (0, 1))
-                _write(_word(pool, _RANGES + thread * _RANGE_STRIDE), start | f.binary("shl", end, 32))
-            with f.when(_read(_word(pool, _SLEEPERS)) > 0):
-                f.call("pthread_mutex_lock", [_word(pool, _MUTEX)], "i32")
-                _write(_word(pool, _SLEEPERS), 0)
-                f.call("pthread_cond_broadcast", [_word(pool, _WAKE)], "i32")
-                f.call("pthread_mutex_unlock", [_word(pool, _MUTEX)], "i32")
-            f.invoke("@take_chunks", [pool, f.constant(0)])
-            spins = f.variable(0)
-            with f.forever() as finished:
-                f.jump(finished, _read(_word(pool, _DONE)).equals(chunks))
-                spins.set(spins.get() + 1)
-                _relax(f, target, spins.get())
-    with f.when(has_pool.get()):
-        _write(_word(pool, _IS_BUSY), 0)
+def _launch(target: Target) -> Function:
+    """If another call has the pool, this one runs the job on its own thread."""
+    f = Function("launch", ["ptr", "ptr", "i1"], "i1", "internal")
+    job, bases, had_pool = f.parameters
+    pool, has_pool = f.load(_word(bases, POOL), "ptr"), f.variable(had_pool)
+    tasks, chunk = (f.load(_word(job, position), "i64") for position in (TASKS, CHUNK))
+    with f.when((chunk < tasks) & ~had_pool):
+        has_pool.set(_modify("xchg", _word(pool, _IS_BUSY), 1).equals(0))
+    with f.when(~((chunk < tasks) & has_pool.get())):
+        _call(job, bases, 0, f.constant(0), tasks)
+        f.leave(has_pool.get())
+    threads, chunks = f.load(_word(pool, _THREADS), "i64"), (tasks + chunk - 1) // chunk
+    f.store(job, _word(pool, _JOB))
+    f.store(bases, _word(pool, _BASES))
+    _save_float_mode(_word(pool, _FLOAT_MODE), target)
+    _write(_word(pool, _DONE), 0)
+    with f.loop(0, threads) as thread:
+        start, end = ((chunks * (thread + j) + threads - 1) // threads for j in (0, 1))
+        _write(_word(pool, _RANGES + thread * _RANGE_STRIDE), start | f.binary("shl", end, 32))
+    with f.when(_read(_word(pool, _SLEEPERS)) > 0):
+        f.call("pthread_mutex_lock", [_word(pool, _MUTEX)], "i32")
+        _write(_word(pool, _SLEEPERS), 0)
+        f.call("pthread_cond_broadcast", [_word(pool, _WAKE)], "i32")
+        f.call("pthread_mutex_unlock", [_word(pool, _MUTEX)], "i32")
+    f.invoke("@take_chunks", [pool, f.constant(0)])
+    spins = f.variable(0)
+    with f.forever() as finished:
+        f.jump(finished, _read(_word(pool, _DONE)).equals(chunks))
+        spins.set(spins.get() + 1)
+        _relax(f, target, spins.get())
+    f.leave(has_pool.get())
     return f
 
 
-class Driver:
-    """The linked driver, and a pool for each number of threads that has been asked for."""
+def _new_pool() -> Function:
+    """A pool for so many threads, none of which is started, or null. Until it is started, `free` releases it."""
+    f = Function("samewise_new_pool", ["i64"], "ptr")
+    (threads,), null = f.parameters, Register(f, "null", "ptr")
+    size = threads * _RANGE_STRIDE + _RANGES
+    pool = f.call("aligned_alloc", [f.constant(LINE), size * 8], "ptr")
+    with f.when(~pool.equals(null)):
+        with f.loop(0, size) as k:
+            f.store(f.constant(0), _word(pool, k))
+        f.store(threads, _word(pool, _THREADS))
+        f.call("pthread_mutex_init", [_word(pool, _MUTEX), null], "i32")
+        f.call("pthread_cond_init", [_word(pool, _WAKE), null], "i32")
+    f.leave(pool)
+    return f
 
-    def __init__(self, target: Target) -> None:
-        self._library = code.link_module(driver_text(target), ("samewise_run", "samewise_worker"), target)
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-        self.run = signature(self._library.addresses["samewise_run"])
-        self._memory: list[object] = []
+
+def _start_pool() -> Function:
+    """The threads live as long as the process. If one cannot be had, the caller takes its chunks."""
+    f = Function("samewise_start_pool", ["ptr"])
+    (pool,) = f.parameters
+    with f.loop(1, f.load(_word(pool, _THREADS), "i64")) as thread:
+        own = _word(pool, _RANGES + thread * _RANGE_STRIDE)
+        f.store(pool, _word(own, 1))
+        f.store(thread, _word(own, 2))
+        f.call("pthread_create", [f.stack(8), Register(f, "null", "ptr"), Register(f, "@worker", "ptr"), own], "i32")
+    return f
+
+
+class Pools:
+    """A pool for each number of threads that has been asked for. `library` has the entry points."""
+
+    def __init__(self, library: Library) -> None:
+        new, start = (library.addresses[name] for name in ENTRY_POINTS)
+        self._new = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(new)
+        self._start = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(start)
+        # The threads still run while Python shuts down, so their code must never be freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
         self._forget_threads()
         os.register_at_fork(after_in_child=self._forget_threads)
 
@@ -195,32 +231,13 @@ class Driver:
         self._pools: dict[int, int] = {}
         self._lock = threading.Lock()
 
-    def pool(self, threads: int) -> int:
-        """The address of a pool. Its threads live as long as the process."""
+    def of(self, threads: int) -> int:
+        """The address of a pool."""
         if threads not in self._pools:
             with self._lock, affinity.unpinned():
-                self._pools[threads] = self._pools.get(threads) or self._start(threads)
+                if threads not in self._pools:
+                    if not (address := self._new(threads)):
+                        raise MemoryError("cannot allocate a pool of threads")
+                    self._start(address)
+                    self._pools[threads] = address
         return self._pools[threads]
-
-    def _start(self, threads: int) -> int:
-        words = allocate(8 * (_RANGES + threads * _RANGE_STRIDE)).view("int64")
-        self._memory.append(words)
-        # The threads still run while Python shuts down, so neither their memory nor their code may be freed.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
-        address, libc = int(words.ctypes.data), ctypes.CDLL(None)
-        words[:] = 0
-        words[_THREADS] = threads
-        libc.pthread_mutex_init(ctypes.c_void_p(address + 8 * _MUTEX), None)
-        libc.pthread_cond_init(ctypes.c_void_p(address + 8 * _WAKE), None)
-        worker = ctypes.c_void_p(self._library.addresses["samewise_worker"])
-        for thread in range(1, threads):
-            own = _RANGES + thread * _RANGE_STRIDE
-            words[own + 1 : own + 3] = address, thread
-            # If a thread cannot be had, the caller takes its chunks.
-            libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, worker, ctypes.c_void_p(address + 8 * own))
-        return address
-
-
-@functools.cache
-def driver() -> Driver:
-    return Driver(baseline_of(host_target()))

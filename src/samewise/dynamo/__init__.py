@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 from samewise.dynamo.graphs import DynamoGraph
-from samewise.dynamo.weights import Packing, Stamps, packing_for, stamps_of
+from samewise.dynamo.weights import Stamps, stamps_of
 from samewise.errors import CompileError, FallbackWarning
 from samewise.model.following.original import Original
 from samewise.model.live import LiveModel
 from samewise.options import Options, read_options
+from samewise.runtime.engine import Engine
 from samewise.system import forking
 
 _OPTIONS = ("fallback", "target", "threads")
@@ -55,10 +56,8 @@ def _say_that_gradients_run_in_pytorch() -> None:
 class _Instance:
     """The code of a graph for one set of weights. `weights` are their positions among the arguments."""
 
-    def __init__(
-        self, weights: list[int], inputs: list[int], stamps: Stamps, packing: Packing, model: LiveModel
-    ) -> None:
-        self.weights, self.inputs, self.stamps, self.packing, self.model = weights, inputs, stamps, packing, model
+    def __init__(self, weights: list[int], inputs: list[int], stamps: Stamps, model: LiveModel) -> None:
+        self.weights, self.inputs, self.stamps, self.model = weights, inputs, stamps, model
         self.calls = 0
         self.watchers: list[weakref.ref[torch.Tensor]] = []
 
@@ -67,7 +66,7 @@ class CompiledGraph:
     """Dynamo passes weights as arguments, and calls one graph for all modules of a class. Each gets its own code."""
 
     def __init__(self, graph: DynamoGraph, options: Options) -> None:
-        self._graph, self._options = graph, options
+        self._graph, self._engine = graph, Engine(options)
         self._weights = graph.weights
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._short_lives: Counter[int] = Counter()
@@ -103,16 +102,15 @@ class CompiledGraph:
             ]
             if lasting != self._weights:
                 self._weights, self._instances = lasting, {}
-            return self._instantiate(arguments, old.packing if old else None)
+            return self._instantiate(arguments)
 
-    def _instantiate(self, arguments: Sequence[Any], outdated: Packing | None) -> _Instance:
+    def _instantiate(self, arguments: Sequence[Any]) -> _Instance:
         weights = {position: arguments[position] for position in self._weights}
         key, stamps = tuple(map(id, weights.values())), stamps_of(weights.values())
         # Aliases, so that a model that is deleted dies, and takes its code with it.
         aliases = {position: weight.detach() for position, weight in weights.items()}
-        packing = packing_for(list(aliases.values()), stamps, self._options, outdated)
         module, inputs = self._graph.with_weights(aliases)
-        instance = _Instance(self._weights, inputs, stamps, packing, LiveModel(Original(module), packing.engine))
+        instance = _Instance(self._weights, inputs, stamps, LiveModel(Original(module), self._engine))
         instance.watchers = [
             weakref.ref(weight, functools.partial(self._on_death, key, position))
             for position, weight in weights.items()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from samewise.codegen.builder import module
 from samewise.codegen.targets import Target
-from samewise.cpu.pool import driver_text
+from samewise.compiler.planner import planner_text
 from samewise.export.entry import entry_functions
 from samewise.export.header import header_text
 from samewise.export.linking import object_file
@@ -23,8 +23,10 @@ def export_c(recordings: Sequence[Recording], name: str, target: Target) -> dict
     paths, weights = paths_of(recordings, target), Weights()
     public, private = entry_functions(name, paths, weights, target)
     programs = [program for path in paths for program in path.programs]
-    kernels = dict.fromkeys(kernel.text for program in programs for each in program.segments for kernel in each.kernels)
-    texts = [module(*public, *private), driver_text(target), *kernels]
+    kernels = dict.fromkeys(
+        kernel.text for program in programs for each in program.segments() for kernel in each.kernels
+    )
+    texts = [module(*public, *private), planner_text(target), *kernels]
     return {
         f"{name}.weights": weights.pieces,
         f"{name}.o": [object_file(texts, [function.name for function in public], target)],

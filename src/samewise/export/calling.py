@@ -15,19 +15,22 @@ from samewise.codegen.builder import Register, Variable
 from samewise.codegen.instructions import stored_kind
 from samewise.codegen.kernel import THREADS
 from samewise.codegen.targets import Target
+from samewise.codegen.words import Words
+from samewise.compiler.build import Executable
+from samewise.compiler.planner.blueprint import blueprint_of
+from samewise.compiler.planner.format import ARENA_BYTES, BASES, NONE, PATIENCE, Head, Outcome
 from samewise.compiler.segments import Segment
 from samewise.errors import CompileError, located
 from samewise.export import handle
 from samewise.export.interface import DATA, DTYPE, DTYPE_CODES, RANK, SHAPE, TENSOR_WORDS, Status
 from samewise.export.native import Routine
-from samewise.export.planning import Planner
-from samewise.export.programs import CodePath, ExportedProgram, type_of
-from samewise.export.sizes import Sizes
+from samewise.export.programs import CodePath, type_of
+from samewise.export.sizes import TOO_LARGE, Sizes
 from samewise.export.threads import pool_for
+from samewise.export.undoing import UndoLog
 from samewise.export.weights import Weights
 from samewise.ir.dtypes import BOOL, DType
 from samewise.ir.elements import Tensor
-from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import LARGEST_SIZE, Shape, dtype_of
 from samewise.ir.graph import Alias, Condition, DataCheck, Failure, Read
 from samewise.ir.printer import formula
@@ -41,7 +44,7 @@ _STATUSES = {Failure.CHECK: Status.BAD_INPUT, Failure.GUARD: Status.NOT_SAVED, F
 class ProgramWriter:
     """A function that fails leaves in `outputs` what it has allocated, for its caller to free."""
 
-    def __init__(self, name: str, path: CodePath, program: ExportedProgram, weights: Weights, target: Target) -> None:
+    def __init__(self, name: str, path: CodePath, program: Executable, weights: Weights, target: Target) -> None:
         self.f = f = Routine(name, ["ptr", "ptr", "ptr"])
         self._path, self._program, self._graph, self._weights = path, program, program.graph, weights
         self._model, self._inputs, self._outputs, _ = f.parameters
@@ -50,27 +53,32 @@ class ProgramWriter:
         self._constants = f.word(self._model, handle.WEIGHTS, "ptr")
         self._leaves: list[Register] = []
         self._places: dict[Tensor, Register] = {}
-        self._owned = {tensor: f.variable(f.null) for segment in program.segments for tensor in segment.given}
+        self._segments = program.segments()
+        self._owned = {tensor: f.variable(f.null) for segment in self._segments for tensor in segment.live_out}
+        self._undo = UndoLog(f, self._graph)
         self._workspace, self._arena = f.variable(f.null), f.variable(f.null)
 
     def write(self) -> Routine:
         f = self.f
         self._bind()
-        for segment, dead in zip(self._program.segments, self._program.dead, strict=True):
+        self._undo.bind(self._places)
+        for segment in self._segments:
             self._run(segment)
-            for tensor in (tensor for tensor in self._owned if tensor in dead):
+            for tensor in (tensor for tensor in self._owned if tensor in segment.dead):
                 f.free(self._owned[tensor].get())
                 self._owned[tensor].set(f.null)
         given: set[Tensor] = set()
         outputs = [(result, self._outputs.at(k * TENSOR_WORDS, "i64")) for k, result in enumerate(self._graph.results)]
         unfilled = [(result, output) for result, output in outputs if not self._give(result, output, given)]
-        written = [(external.tensor, tensor, self._bytes(tensor)) for external, tensor in self._graph.writes]
-        # Nothing can fail from here on, so a call that fails has written nothing.
+        written = [(e.tensor, new, self._bytes(new)) for e, new in self._graph.writes if new not in self._graph.aliases]
+        # Nothing can fail from here on, so these copies need no undoing.
         for destination, source, size in written:
             f.copy(self._places[destination], self._places[source], size)
         for result, output in unfilled:
             self._fill(result, f.word(output, DATA, "ptr"))
         f.finish()
+        with f.when(~f.status.get().equals(Status.OK)):
+            self._undo.emit(self._owned)
         for block in (self._workspace, *self._owned.values()):
             f.free(block.get())
         with f.when(~self._arena.get().equals(f.null)):
@@ -134,18 +142,16 @@ class ProgramWriter:
         f = self.f
         for condition in segment.conditions:
             self._require(self._sizes(condition.holds), condition)
-        for tensor in segment.given:
-            self._places[tensor] = f.allocate(self._bytes(tensor))
+        logs = [node.positions for node in segment.overwrites]
+        for tensor in segment.live_out:
+            self._places[tensor] = f.allocate(size := self._bytes(tensor))
             self._owned[tensor].set(self._places[tensor])
+            if tensor in logs:
+                self._undo.start(tensor, self._places[tensor], size)
         if segment.kernels:
-            constants = self._program.constants
-            used = [each for kernel in segment.kernels for each in kernel.parameters if isinstance(each, Tensor)]
-            offsets = {tensor: self._weights.offset_of(constants[tensor]) for tensor in used if tensor in constants}
-            planner = Planner(self._sizes, segment, offsets, Evaluator(self._graph.example))
-            outside, helpers = list(map(self._pointer, segment.outside)), pool_for(f, self._sizes(THREADS))
-            arena = planner.run(outside, self._constants, helpers, self._workspace, self._reserve)
-            for check in segment.checks:
-                self._require(f.load(arena.at(segment.flags[check.failed], "i8"), "i8").equals(0), check)
+            flag = self._run_kernels(segment)
+            for number in segment.flags.values():
+                self._require(~flag.equals(number), segment.first_check(number))
         if isinstance(cut := segment.cut, Read):
             dtype = cut.source.dtype
             value = f.load(self._pointer(cut.source), stored_kind(dtype))
@@ -155,6 +161,27 @@ class ProgramWriter:
             self._sizes.values[cut.symbol] = (
                 value if dtype is cut.symbol.dtype else instructions.cast(value, dtype, cut.symbol.dtype)
             )
+
+    def _run_kernels(self, segment: Segment) -> Register:
+        """Gives the planner's outcome."""
+        f, constants = self.f, self._program.constants
+        blueprint = blueprint_of(
+            segment, {each: self._weights.offset_of(constants[each]) for each in segment.constants}
+        )
+        workspace = Words(f.allocate(8 * blueprint.workspace_words))
+        f.free(self._workspace.get())
+        self._workspace.set(workspace.start)
+        kernels = [f.function_named(kernel.name, "void (ptr, ptr, i64, i64, ptr)") for kernel in segment.kernels]
+        f.call("samewise_prepare", [workspace.start, f.table(blueprint.words), f.table(kernels, "ptr")])
+        for position, each in enumerate(blueprint.inputs, blueprint.words[Head.INPUT_AREA]):
+            workspace[position] = self._sizes.word(each.term)
+        f.require(f.call("samewise_plan", [workspace.start], "i64").equals(Outcome.DONE), Status.NO_MEMORY, TOO_LARGE)
+        arena, helpers = self._reserve(workspace[ARENA_BYTES]), pool_for(f, self._sizes(THREADS))
+        outside = map(self._pointer, (*segment.live_in, *segment.live_out))
+        for position, base in enumerate([self._constants, arena, helpers, *outside], BASES):
+            workspace[position] = base
+        workspace[PATIENCE] = NONE
+        return f.call("samewise_run", [workspace.start], "i64")
 
     def _require(self, holds: Register, node: Condition | DataCheck) -> None:
         reason = node.reason

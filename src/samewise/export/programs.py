@@ -2,52 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from samewise.calls.trees import leaf_names
-from samewise.codegen import code
-from samewise.codegen.baseline import host_target
-from samewise.codegen.kernel import Context
 from samewise.codegen.targets import Target
-from samewise.compiler.folding import Store, fold, split_constants
-from samewise.compiler.schedule import Schedule
-from samewise.cpu.kernels.generate import kernels_for
-from samewise.cpu.passes.pipeline import optimise
+from samewise.compiler.build import Executable, build
 from samewise.errors import CompileError, Unsupported, located
 from samewise.export.interface import MAX_RANK
 from samewise.ir.dtypes import FLOAT64, INDEX, INT64, DType
 from samewise.ir.elements import Tensor
-from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Shape, dtype_of
-from samewise.ir.graph import Alias, Condition, DataCheck, Definition, Failure, Graph, TorchCall
+from samewise.ir.graph import Alias, Condition, DataCheck, Failure, Graph, TorchCall
 from samewise.ir.trace import Slot
-from samewise.passes.constants import constant_tensors
+from samewise.options import Options
+from samewise.runtime.cpu import Cpu
 from samewise.runtime.variant import Recording, lower_recording
 from samewise.saving.confining import confine
-from samewise.system.host import available_cores
-
-
-class ExportedProgram:
-    """Has its segments and its constants, and is never linked into this process."""
-
-    def __init__(self, graph: Graph, target: Target, store: Store) -> None:
-        self.graph, host = graph, host_target()
-        graph = optimise(graph, target, lambda *_: None)
-        folded, nodes, wanted = split_constants(graph, constant_tensors(graph))
-        # Weights are packed here, in this machine's instructions, to the widths of the target's tiles.
-        stand_in = dataclasses.replace(host, lanes=target.lanes, registers=target.registers, cache=target.cache)
-        here, there = (Context(each, graph.orders, Evaluator(graph.example)) for each in (stand_in, target))
-        steps = [(node, kernels_for(node, here)) for node in folded]
-        libraries = code.link((kernel for _, kernels in steps for kernel in kernels), host)
-        addresses = {name: library.addresses[name] for name, library in libraries.items()}
-        self.constants = fold(graph.constants, steps, wanted, addresses, store, available_cores())
-        kernels = {node: kernels_for(node, there) for node in nodes if isinstance(node, Definition)}
-        schedule = Schedule(self.graph, nodes, kernels, self.constants)
-        self.segments, self.dead = schedule.segments, schedule.dead
 
 
 @dataclass(frozen=True)
@@ -64,7 +37,7 @@ class CodePath:
     """A variant. Its first program is the fast one; the second, if any, is for calls where an assumption fails."""
 
     recording: Recording
-    programs: tuple[ExportedProgram, ...]
+    programs: tuple[Executable, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
 
@@ -80,10 +53,10 @@ def paths_of(recordings: Sequence[Recording], target: Target) -> list[CodePath]:
     if len(alike) < len(recordings):
         left_out = f"{len(recordings) - len(alike)} of {len(recordings)} variants are left out"
         warnings.warn(f"{left_out}: they take or return other values than the example does", stacklevel=2)
-    store = Store()
+    device = Cpu(target, runs_here=False)
     try:
         # C passes contiguous tensors, so the variants that were traced on such come first.
-        return [_path_of(each, target, store) for each in sorted(alike, key=_has_strides)]
+        return [_path_of(each, device) for each in sorted(alike, key=_has_strides)]
     except Unsupported as refusal:
         raise CompileError(located(refusal.reason, refusal.origin)) from None
 
@@ -96,7 +69,7 @@ def _has_strides(recording: Recording) -> bool:
     return any(not isinstance(kind, str) and kind[2] is not None for kind in recording.signature[1])
 
 
-def _path_of(recording: Recording, target: Target, store: Store) -> CodePath:
+def _path_of(recording: Recording, device: Cpu) -> CodePath:
     graph = _lowered(recording)
     inputs = [
         Port(each.name, dtype if each.value is None else _number_type(each.value), each.shape)
@@ -114,9 +87,7 @@ def _path_of(recording: Recording, target: Target, store: Store) -> CodePath:
     graphs = [graph]
     if any(isinstance(n, Condition | DataCheck) and n.reason.failure is Failure.ASSUMPTION for n in graph.nodes):
         graphs.append(_lowered(recording, general=True))
-    return CodePath(
-        recording, tuple(ExportedProgram(each, target, store) for each in graphs), tuple(inputs), tuple(outputs)
-    )
+    return CodePath(recording, tuple(build(each, device, Options()) for each in graphs), tuple(inputs), tuple(outputs))
 
 
 def type_of(result: Any, graph: Graph, recording: Recording) -> tuple[DType, Shape]:

@@ -15,7 +15,7 @@ from samewise.ir.dtypes import INDEX, DType
 from samewise.ir.expr import Expr, Shape, Term, dtype_of, highest, lowest
 from samewise.ir.rewriting import walk
 
-_TOO_LARGE = "this input needs more memory than any machine has"
+TOO_LARGE = "this input needs more memory than any machine has"
 
 
 class Sizes:
@@ -49,7 +49,7 @@ class Sizes:
         return size
 
     def require_room(self, size: Register) -> None:
-        self.f.require(self.f.compare("ult", size, MOST_BYTES), Status.NO_MEMORY, _TOO_LARGE)
+        self.f.require(self.f.compare("ult", size, MOST_BYTES), Status.NO_MEMORY, TOO_LARGE)
 
     def _enter(self, node: Expr) -> bool:
         if node in self.values:
@@ -75,7 +75,7 @@ class Sizes:
                 total = self._exact("add", total, scaled, node)
             return total
         if node.op == "cast" and node.dtype is INDEX and operands[0].is_float:
-            self.f.require(self.f.intrinsic("fabs", operands[0]) < 2.0**63, Status.NO_MEMORY, _TOO_LARGE)
+            self.f.require(self.f.intrinsic("fabs", operands[0]) < 2.0**63, Status.NO_MEMORY, TOO_LARGE)
         return instructions.operation(node, operands)
 
     def _exact(self, operation: str, a: Register, b: Register, whole: Expr) -> Register:
@@ -83,7 +83,7 @@ class Sizes:
         if _fits(whole):
             return f.binary(operation, a, b)
         pair = f.call(f"llvm.s{operation}.with.overflow.i64", [a, b], "{i64, i1}")
-        f.require(~f.emit(f"extractvalue {pair}, 1", "i1"), Status.NO_MEMORY, _TOO_LARGE)
+        f.require(~f.emit(f"extractvalue {pair}, 1", "i1"), Status.NO_MEMORY, TOO_LARGE)
         return f.emit(f"extractvalue {pair}, 0", "i64")
 
 

@@ -1,9 +1,8 @@
-"""An export's pools: as in `Driver.pool`, one for each number of threads, which lives as long as the process."""
+"""An export's pools: as in `cpu.pool.Pools`, one for each number of threads, which lives as long as the process."""
 
 from __future__ import annotations
 
 from samewise.codegen.builder import Function, Register
-from samewise.cpu import pool
 from samewise.export.interface import MAX_THREADS, Status
 from samewise.export.native import Routine
 
@@ -39,20 +38,12 @@ def _start_pool() -> Routine:
     registered = f.call("pthread_atfork", [f.null, f.null, Register(f, "@forget_pools", "ptr")], "i32")
     f.require(registered.equals(0), Status.NO_MEMORY, "out of memory")
     place = _pools(f).at(threads, "ptr")
-    size = (threads * pool._RANGE_STRIDE + pool._RANGES) * 8
-    words = f.allocate(size)
-    f.clear(words, size)
-    f.set_word(words, pool._THREADS, threads)
-    f.call("pthread_mutex_init", [words.at(pool._MUTEX, "i64"), f.null], "i32")
-    f.call("pthread_cond_init", [words.at(pool._WAKE, "i64"), f.null], "i32")
+    words = f.call("samewise_new_pool", [threads], "ptr")
+    f.require(~words.equals(f.null), Status.NO_MEMORY, "out of memory")
     outcome = f.emit(f"cmpxchg {place}, {f.null}, {words} acq_rel acquire", "{ptr, i1}")
     is_new = f.emit(f"extractvalue {outcome}, 1", "i1")
-    worker = Register(f, f.function_named("samewise_worker", "ptr (ptr)"), "ptr")
-    with f.when(is_new), f.loop(1, threads) as thread:
-        own = words.at(thread * pool._RANGE_STRIDE + pool._RANGES, "i64")
-        f.set_word(own, 1, words)
-        f.set_word(own, 2, thread)
-        f.call("pthread_create", [f.stack(8), f.null, worker, own], "i32")
+    with f.when(is_new):
+        f.call("samewise_start_pool", [words])
     f.free(f.select(is_new, f.null, words))
     f.finish()
     f.leave(f.status.get())

@@ -167,6 +167,22 @@ class Update(Definition):
         return (self.initial, self.value)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Overwrite(Update):
+    """An `Update` in the memory of the external `target`, which holds `initial` already.
+
+    To undo it, store each of `previous` at its flat position in `positions`, where that is not negative.
+    """
+
+    target: Tensor
+    previous: Tensor
+    positions: Tensor
+
+    @property
+    def whole_inputs(self) -> tuple[Tensor, ...]:
+        return (self.previous, self.positions)
+
+
 @dataclass(frozen=True, eq=False)
 class Sort(Definition):
     """The positions that put each row of the int64 `keys` in rising order, ties in their own order.
@@ -429,7 +445,13 @@ class Graph:
         return [node for node in head if isinstance(node, Condition)]
 
     @property
+    def aliases(self) -> dict[Tensor, Tensor]:
+        """For each tensor that lies in the memory of an external, that external."""
+        return {node.output: node.target for node in self.nodes if isinstance(node, Overwrite)}
+
+    @property
     def escaping(self) -> list[Tensor]:
-        """The tensors that the caller gets."""
+        """The tensors that the caller gets, and those that it needs to undo a write."""
         bases = [result.base if isinstance(result, Alias) else result for result in self.results]
+        bases += [log for node in self.nodes if isinstance(node, Overwrite) for log in node.whole_inputs]
         return list(dict.fromkeys([*(t for t in bases if isinstance(t, Tensor)), *(t for _, t in self.writes)]))

@@ -151,12 +151,8 @@ class LiveModel(Dispatcher, Proxy):
                     continue
                 if stopwatch is None and (len(call.leaves) == 1 or not _has_repeats(call)):
                     for variant in situation.variants.get(call.signature, ()):
-                        result = variant.recording.result
-                        if (
-                            result.cls is not Effects
-                            and (made := variant.run_again(call.leaves, call.arrays)) is not None
-                        ):
-                            return unflatten(result, made)
+                        if (made := variant.try_plainly(call.leaves, call.arrays)) is not None:
+                            return unflatten(variant.recording.result, made)
                 return self._answer(self._bound(call, situation), stopwatch)
             except _Moved:
                 continue
@@ -248,7 +244,7 @@ class LiveModel(Dispatcher, Proxy):
             variant = self._tracer.variant_for(call, self._has_too_many_variants(call))
             self.fallbacks.report(operators_in_pytorch(variant))
             others = situation.variants.get(call.signature, ())
-            replaced, variant = merged(others, variant, self.follower.before_folding)
+            replaced, variant = merged(others, variant)
             variant.program.build()
         except Uncarried as request:
             self._carry(call, request.places)

@@ -6,7 +6,7 @@ Python must know `length > 1` to evaluate `length > 1 and is_causal`, and then o
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from samewise.ir.expr import Term
@@ -16,13 +16,11 @@ from samewise.ir.trace import NumberExample, Step, TensorExample
 from samewise.runtime.variant import Recording, Variant, lower_recording
 
 
-def merged(
-    others: Sequence[Variant], new: Variant, before_reading: Callable[[], None]
-) -> tuple[Variant | None, Variant]:
+def merged(others: Sequence[Variant], new: Variant) -> tuple[Variant | None, Variant]:
     """One of `others` and a variant that serves its calls and those of `new`; or else None and `new`."""
     for old in others:
         if (recording := without_idle_guard(old.recording, new.recording)) is not None:
-            both = Variant(recording, new.engine, before_reading)
+            both = Variant(recording, new.engine)
             # Lowering has guards of its own, which follow the example.
             if both.program.holds_for(new.program.graph.example):
                 return old, both

@@ -96,7 +96,7 @@ class Tracer:
                 self._release_written(traced)
                 raise refusal
             follower.note(call.binding.situation, traced.survey, traced.folded)
-            variant = Variant(traced.recording, self._engine, follower.before_folding)
+            variant = Variant(traced.recording, self._engine)
             check_against_plain_run(traced, variant)
         self._release_written(traced)
         return variant

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import math
+from typing import Any
 
+from samewise.calls.arrays import Arrays
+from samewise.ir.dtypes import DType
 from samewise.system import memory
 
 # After this many calls, the arenas that none of them had a use for are freed.
@@ -43,6 +47,10 @@ class Arenas:
     def give_back(self, arena: Arena) -> None:
         self._free.append(arena)
 
+    def output(self, arrays: Arrays, shape: tuple[int, ...], dtype: DType) -> Any:
+        """A tensor that outlives its segment."""
+        return arrays.empty(shape, dtype)
+
     def _trim(self) -> None:
         most, unused = max(_SLACK * self._largest, _SMALL), self._unused
         self._calls = self._largest = 0
@@ -52,3 +60,20 @@ class Arenas:
                 if len(arena[0]) <= (_SMALL if position < unused else most):
                     self._free.append(arena)
         self._unused = len(self._free)
+
+
+class GuardedArenas(Arenas):
+    """Each block is new, and ends at a page that cannot be read."""
+
+    def take(self, size: int) -> Arena:
+        block = memory.allocate_guarded(size)
+        return block, block.ctypes.data
+
+    def give_back(self, arena: Arena) -> None:
+        pass
+
+    def output(self, arrays: Arrays, shape: tuple[int, ...], dtype: DType) -> Any:
+        if 0 in shape:
+            return arrays.empty(shape, dtype)
+        block = memory.allocate_guarded(math.prod(shape) * dtype.itemsize)
+        return arrays.receive(block.view(dtype.numpy).reshape(shape), dtype)

@@ -1,108 +1,79 @@
-"""The CPU as a device: a segment is one native call on an arena, shared among a pool of threads."""
+"""The CPU as a device."""
 
 from __future__ import annotations
 
 import ctypes
-import math
-import time
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from samewise.calls.arrays import NUMPY, Arrays, kind_of
+from samewise.calls.arrays import NUMPY, kind_of
 from samewise.codegen import code, llvm
+from samewise.codegen.baseline import host_target
+from samewise.codegen.kernel import THREADS, Context, Kernel
 from samewise.codegen.targets import Target
-from samewise.compiler.dumping import Dump
-from samewise.compiler.folding import Store, fold, split_constants
-from samewise.compiler.generation import generate
-from samewise.compiler.segments import Plan, Segment
-from samewise.cpu import pool
+from samewise.compiler.build import Executable
+from samewise.compiler.device import Code, Inspect, Kernels
+from samewise.compiler.segments import Segment
+from samewise.cpu.kernels.generate import kernels_for
+from samewise.cpu.passes.pipeline import optimise
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
-from samewise.ir.graph import Graph, Node
-from samewise.runtime.arenas import Arenas
-from samewise.runtime.device import Executable, Stopwatch, failed_check
-from samewise.system import memory
+from samewise.ir.graph import Definition, Graph, Node
+from samewise.passes.constants import constant_tensors
+from samewise.runtime.arenas import Arenas, GuardedArenas
+from samewise.runtime.planning import PlannedSegment
+from samewise.weights import blocks
 
 
 class Cpu:
-    """Holds the folded weights and the working memory of one model."""
+    """Holds the working memory of one model. Unless it `runs_here`, this machine need not have the target."""
 
     is_gpu = False
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.store, self._arenas = target, Store(), Arenas()
-        self._is_guarded = memory.guards_pages()
+    def __init__(self, target: Target, guards_pages: bool = False, runs_here: bool = True) -> None:
+        self.target, self.runs_here, self._guards_pages = target, runs_here, guards_pages
+        self.name = f"{target} {guards_pages} {runs_here}"
+        self._arenas = GuardedArenas() if guards_pages else Arenas()
+        # Weights are packed in this machine's instructions, to the widths of the target's tiles.
+        widths = {name: getattr(target, name) for name in ("lanes", "registers", "cache")}
+        self._host = target if runs_here else host_target()
+        self._packer = dataclasses.replace(self._host, **widths)
 
     def objection_to(self, node: Node) -> str | None:
         return None
 
-    def build(self, graph: Graph, threads: int) -> Executable:
-        dump = Dump()
-        optimised, kernels, constant = generate(graph, self.target, dump)
-        every = [kernel for each in kernels.values() for kernel in each]
-        dump.kernels(every, lambda text: llvm.assembly(text, self.target))
-        libraries = code.link(every, self.target, threads)
-        addresses = {name: library.addresses[name] for name, library in libraries.items()}
-        folded, nodes, wanted = split_constants(optimised, constant)
-        steps = [(node, kernels[node]) for node in folded]
-        constants = fold(optimised.constants, steps, wanted, addresses, self.store, threads)
-        self._driver = pool.driver()
-        return Executable(optimised, nodes, kernels, constants, addresses, libraries)
+    def generate(self, graph: Graph, inspect: Inspect) -> tuple[Graph, Kernels]:
+        graph = optimise(graph, self.target, inspect)
+        hint, constant = Evaluator(graph.example), constant_tensors(graph)
+        packing, running = (Context(each, graph.orders, hint) for each in (self._packer, self.target))
+        nodes = (node for node in graph.nodes if isinstance(node, Definition))
+        return graph, {node: kernels_for(node, packing if node.output in constant else running) for node in nodes}
 
-    def plan(self, executable: Executable, segment: Segment, value: Evaluator, threads: int) -> Plan:
-        return segment.plan(value, threads, executable.entries)
+    def assembly(self, kernel: Kernel) -> str:
+        return llvm.assembly(kernel.text, self.target)
 
-    def run(
-        self, segment: Segment, plan: Plan, taken: Sequence[Any], arrays: Arrays, stopwatch: Stopwatch | None
-    ) -> list[Any]:
-        outside, given = [], []
-        for array in taken:
-            outside.append(NUMPY.address(array) if isinstance(array, np.ndarray) else array.data_ptr())
-        for tensor, shape in zip(segment.given, plan.shapes, strict=True):
-            given.append(
-                array := _guarded(tensor, shape, arrays) if self._is_guarded else arrays.empty(shape, tensor.dtype)
-            )
-            outside.append(arrays.address(array))
-        if not plan.kernels:
-            return given
-        if self._is_guarded:
-            arena = memory.allocate_guarded(plan.arena)
-            start = arena.ctypes.data
-        else:
-            arena, start = self._arenas.take(plan.arena)
-        try:
-            bases = segment.bases(0, start, self._driver.pool(plan.threads) if plan.is_shared else 0, *outside)
-            if segment.flags:
-                ctypes.memset(start, 0, len(segment.flags))
-            if stopwatch is None:
-                self._driver.run(plan.table, len(plan.kernels), bases)
-            else:
-                self._run_timed(plan, bases, stopwatch)
-            if segment.flags and any(flags := ctypes.string_at(start, len(segment.flags))):
-                raise failed_check(segment, flags)
-        finally:
-            if not self._is_guarded:
-                self._arenas.give_back((arena, start))
-        return given
+    def load(self, kernels: Sequence[Kernel], threads: int) -> Code:
+        libraries = code.link(kernels, self._host, threads)
+        return Code({name: library.addresses[name] for name, library in libraries.items()}, libraries)
 
-    def _run_timed(self, plan: Plan, bases: Any, stopwatch: Stopwatch) -> None:
-        # The slices of a batch count as one run of a kernel.
-        seconds = dict.fromkeys(map(id, plan.kernels), 0.0)
-        for k, kernel in enumerate(plan.kernels):
-            start = time.perf_counter()
-            self._driver.run(plan.table + 8 * pool.ENTRY * k, 1, bases)
-            seconds[id(kernel)] += time.perf_counter() - start
-        for key, kernel in {id(each): each for each in plan.kernels}.items():
-            stopwatch(kernel, plan.value, seconds[key])
+    def hold(self, tensors: Sequence[Tensor], fill: Callable[[Sequence[Any]], None], name: str | None) -> list[Any]:
+        return blocks.hold_guarded(tensors, fill) if self._guards_pages else blocks.hold(tensors, fill, name)
+
+    def bring(self, weight: Any, tensor: Tensor) -> Any:
+        return np.require(weight, requirements=["C", "A"])
+
+    def compute(self, segment: Segment, code: Code, inputs: Sequence[Any], output: Any, threads: int) -> Any:
+        (tensor,), places = segment.live_out, dict(zip(segment.live_in, inputs, strict=True))
+        arenas = GuardedArenas() if self._guards_pages else Arenas()
+        planned = PlannedSegment(segment, code, {}, arenas)
+        planned.run({THREADS: threads}, places, NUMPY, None, outputs=None if output is None else [output])
+        return places[tensor]
+
+    def runner(self, segment: Segment, executable: Executable) -> PlannedSegment:
+        return PlannedSegment(segment, executable.code, executable.constants, self._arenas)
 
     def write(self, target: Any, source: Any) -> None:
         ctypes.memmove(kind_of(target).address(target), kind_of(source).address(source), source.nbytes)
-
-
-def _guarded(tensor: Tensor, shape: tuple[int, ...], arrays: Arrays) -> Any:
-    if 0 in shape:
-        return arrays.empty(shape, tensor.dtype)
-    block = memory.allocate_guarded(math.prod(shape) * tensor.dtype.itemsize)
-    return arrays.adopt(block.view(tensor.dtype.numpy).reshape(shape), tensor.dtype)

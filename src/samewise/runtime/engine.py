@@ -7,7 +7,6 @@ import importlib.util
 import threading
 
 from samewise.codegen.targets import CUDA, GPU_TARGETS, target_to_run
-from samewise.compiler.folding import Store
 from samewise.errors import CompileError, Unsupported
 from samewise.options import Options, read_options
 from samewise.runtime.cpu import Cpu
@@ -22,7 +21,7 @@ class Engine:
         self.options, name = options, options.target
         self.gpu_target = name if name in GPU_TARGETS else None
         try:
-            self.cpu = Cpu(target_to_run(name))
+            self.cpu = Cpu(target_to_run(name), options.guards_pages)
         except Unsupported as refusal:
             raise CompileError(refusal.reason) from None
         self.threads = options.threads or host.available_cores()
@@ -41,11 +40,6 @@ class Engine:
         self.options = dataclasses.replace(self.options, threads=read_options(threads=count).threads)
         self.threads = self.options.threads or host.available_cores()
 
-    def forget_weights(self) -> None:
-        """Code that is built from now on folds the weights anew. Older code keeps what it has."""
-        for device in (self.cpu, *self._gpus.values()):
-            device.store = Store()
-
     def device_for(self, gpu: str | None) -> Device:
         """The device of a trace that used `gpu`, such as "cuda:0", or none. Raises `Unsupported` if it is unfit."""
         name = gpu or self.gpu_target
@@ -56,7 +50,7 @@ class Engine:
 
         with self.lock:
             if name not in self._gpus:
-                self._gpus[name], self.has_gpus = Gpu(open_driver(name)), True
+                self._gpus[name], self.has_gpus = Gpu(open_driver(name), name), True
             return self._gpus[name]
 
 

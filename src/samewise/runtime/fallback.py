@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,15 +11,48 @@ from samewise.calls.arrays import torch_arrays
 from samewise.capture import run_step
 from samewise.ir.dtypes import BOOL, INDEX
 from samewise.ir.elements import Tensor
-from samewise.ir.graph import TorchCall
+from samewise.ir.evaluation import Evaluator
+from samewise.ir.graph import Condition, Failure, Reason, TorchCall
 from samewise.ir.trace import Slot
+from samewise.runtime.device import Places, Values
 
 
 class RaisedInPyTorch(Exception):
     """The operator's own error is its cause."""
 
 
-def run_in_pytorch(node: TorchCall, arguments: dict[Slot, Any]) -> list[Any] | None:
+def call_pytorch(
+    node: TorchCall,
+    inputs: Mapping[Tensor, Any],
+    values: Values,
+    places: Places,
+    earlier: dict[bytes, list[Any]],
+    name: bytes,
+) -> Condition | None:
+    """Gives the node's results their values and places, or else a guard that has failed.
+
+    If another variant has made this call, its results are among the `earlier` ones, under that `name`.
+    """
+    value = Evaluator(values)
+    arguments = {
+        slot: torch_arrays(node.devices[slot]).receive(inputs[x], x.dtype) if isinstance(x, Tensor) else value(x)
+        for slot, x in node.arguments.items()
+    }
+    if (results := earlier[name] if name in earlier else _run(node, arguments)) is None:
+        message = f"{node.step.operator} gives other kinds of results"
+        return Condition(False, Reason(Failure.GUARD, -1, node.step.origin, message=message), origins=node.origins)
+    earlier[name] = results
+    for declared, result in zip(node.results, results, strict=True):
+        if isinstance(declared, Tensor):
+            extents = zip(declared.shape, result.shape, strict=True)
+            values.update((size, n) for size, n in extents if getattr(size, "op", "") == "symbol")
+            places[declared] = result
+        elif declared is not None:
+            values[declared] = result
+    return None
+
+
+def _run(node: TorchCall, arguments: dict[Slot, Any]) -> list[Any] | None:
     """One value for each of `node.results`, each tensor contiguous and new; or None, if they are of other kinds."""
     step = node.step
     with torch.no_grad():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ import torch
 from samewise.calls.arrays import Arrays, torch_arrays
 from samewise.calls.signatures import as_tensors
 from samewise.capture.autocast import without_autocast
-from samewise.compiler.dumping import Dump
-from samewise.compiler.folding import Steps, Store, recipes, split_constants, still_needed
+from samewise.codegen.kernel import Kernel
+from samewise.compiler.build import Executable
+from samewise.compiler.device import Code, Inspect, Kernels
 from samewise.compiler.segments import Segment
 from samewise.errors import DeviceFailure
 from samewise.gpu import nodes, ptx
@@ -24,96 +25,118 @@ from samewise.gpu.kernels.kernel import Launch
 from samewise.gpu.passes.pipeline import optimise
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
-from samewise.ir.graph import Graph, Node
-from samewise.passes.constants import constant_tensors
-from samewise.runtime.device import Executable, Stopwatch, failed_check
+from samewise.ir.graph import Condition, DataCheck, Graph, Node
+from samewise.ir.rewriting import symbols
+from samewise.runtime.device import Places, Stopwatch, Values, sizes_key
 from samewise.runtime.first_call import difference_between
-from samewise.runtime.gpu_plans import Plan
+from samewise.runtime.launches import Launches
 
 # A recording costs a few runs to make, and copies the inputs and the results in each.
 _CALLS_BEFORE_RECORDING, _FEWEST_RECORDED_LAUNCHES = 2, 4
 # Atomic sums come in another order in each run.
 _RECORDING_TOLERANCE = 0.05
+_SIZES_KEPT = 64
 
 
 class Gpu:
-    """Holds the folded weights of one model."""
+    is_gpu = runs_here = True
 
-    is_gpu = True
-
-    def __init__(self, driver: Driver) -> None:
-        self.driver, self.store = driver, Store()
+    def __init__(self, driver: Driver, name: str) -> None:
+        self.driver, self.name = driver, name
 
     def objection_to(self, node: Node) -> str | None:
         return nodes.objection_to(node, torch.are_deterministic_algorithms_enabled())
 
-    def build(self, graph: Graph, threads: int) -> Executable:
-        dump = Dump()
-        optimised = optimise(graph, dump.graph)
-        kernels = kernels_of(optimised)
-        launches = {k.name: k for each in kernels.values() for k in each if isinstance(k, Launch)}
-        dump.kernels(launches.values(), lambda text: ptx.assembly(text, ptx.OLDEST_ARCHITECTURE))
-        folded, running, wanted = split_constants(optimised, constant_tensors(optimised))
-        with _failures_reported(), self.driver.current() as stream:
-            entries, owner = self.driver.load(list(launches.values()), threads)
-            constants = self._fold(
-                optimised.constants, [(node, kernels[node]) for node in folded], wanted, entries, stream
-            )
+    def generate(self, graph: Graph, inspect: Inspect) -> tuple[Graph, Kernels]:
+        graph = optimise(graph, inspect)
+        return graph, kernels_of(graph)
+
+    def assembly(self, kernel: Kernel) -> str | None:
+        return ptx.assembly(kernel.text, ptx.OLDEST_ARCHITECTURE) if isinstance(kernel, Launch) else None
+
+    def load(self, kernels: Sequence[Kernel], threads: int) -> Code:
+        launches = {each.name: each for each in kernels if isinstance(each, Launch)}
+        with _failures_reported(), self.driver.current():
+            return Code(*self.driver.load(list(launches.values()), threads))
+
+    def hold(self, tensors: Sequence[Tensor], fill: Callable[[Sequence[Any]], None], name: str | None) -> list[Any]:
+        with _failures_reported(), self.driver.current():
+            dtypes, device = torch_arrays().dtypes, self.driver.device
+            fill(arrays := [torch.empty(each.fixed_shape, dtype=dtypes[each.dtype], device=device) for each in tensors])
             self.driver.finish()  # A call may come on any stream.
-        return Executable(optimised, running, kernels, constants, entries, owner)
+        return arrays
 
-    def _fold(
-        self, weights: Mapping[Tensor, Any], steps: Steps, wanted: set[Tensor], entries: Mapping[str, Any], stream: int
-    ) -> dict[Tensor, torch.Tensor]:
-        """The `wanted` tensors, in memory of our own: a later change to the model does not reach them."""
-        store, keys = self.store, recipes(weights, steps, self.store)
-        _, needed = still_needed(steps, wanted, keys, store)
-        last = {tensor: node for node, _ in needed for tensor in node.inputs}
-        made: dict[Tensor, torch.Tensor] = {}
+    def bring(self, weight: Any, tensor: Tensor) -> torch.Tensor:
+        array: torch.Tensor = torch_arrays().adopt(weight, tensor.dtype)
+        return array.to(self.driver.device, copy=True, memory_format=torch.contiguous_format)
 
-        def array_of(tensor: Tensor) -> torch.Tensor:
-            if keys[tensor] in store.arrays:
-                return store.arrays[keys[tensor]]  # type: ignore[no-any-return]
-            if tensor not in made:
-                weight = torch_arrays().adopt(weights[tensor], tensor.dtype)
-                made[tensor] = weight.to(self.driver.device, copy=True, memory_format=torch.contiguous_format)
-            return made[tensor]
+    def compute(self, segment: Segment, code: Code, inputs: Sequence[Any], output: Any, threads: int) -> torch.Tensor:
+        with self.driver.current() as stream:
+            (made,) = Launches(segment, Evaluator({}), code.entries, {}, self.driver).enqueue(inputs, stream)
+            self.driver.finish()  # The code may be unloaded next.
+        return made if output is None else output.copy_(made)
 
-        for node, kernels in needed:
-            segment = Segment([node], kernels, {}, {node.output})
-            plan = Plan(segment, Evaluator({}), entries, {}, self.driver)
-            (made[node.output],) = plan.enqueue([array_of(each) for each in segment.taken], stream)
-            for tensor in node.inputs:
-                if last[tensor] is node and tensor not in wanted:
-                    made.pop(tensor, None)
-        return {tensor: store.arrays.setdefault(keys[tensor], array_of(tensor)) for tensor in wanted}
+    def runner(self, segment: Segment, executable: Executable) -> _Runner:
+        return _Runner(segment, executable, self.driver)
 
-    def plan(self, executable: Executable, segment: Segment, value: Evaluator, threads: int) -> Plan:
-        return Plan(segment, value, executable.entries, executable.constants, self.driver)
+    def write(self, target: Any, source: Any) -> None:
+        _memory_of(as_tensors([target])[0], source.numel()).copy_(source.view(-1))
+
+
+class _Runner:
+    """Keeps the launches for the sizes that it has seen lately, since a recording holds for one set of them."""
+
+    def __init__(self, segment: Segment, executable: Executable, driver: Driver) -> None:
+        self._segment, self._executable, self.driver = segment, executable, driver
+        terms = [term for k in segment.kernels for term in (*k.parameters, k.tasks, k.cycles, k.scratch)]
+        terms += [extent for tensor in (*segment.lifetimes, *segment.live_out) for extent in tensor.shape]
+        self._symbols = symbols(*terms, *(condition.holds for condition in segment.conditions))
+        self._recent: dict[tuple[Any, ...], Launches | Condition] = {}
 
     def run(
-        self, segment: Segment, plan: Plan, taken: Sequence[Any], arrays: Arrays, stopwatch: Stopwatch | None
-    ) -> list[Any]:
+        self, values: Values, places: Places, arrays: Arrays, stopwatch: Stopwatch | None
+    ) -> Condition | DataCheck | None:
+        segment, key = self._segment, sizes_key(values, self._symbols)
+        known = self._recent.pop(key, None)
+        launches = self._recent[key] = known or self._prepare(Evaluator(values))
+        if isinstance(launches, Condition):
+            return launches
+        made = self._enqueue(launches, [places[tensor] for tensor in segment.live_in], stopwatch)
+        if segment.flags and any(flags := made.pop().tolist()):
+            return segment.first_check(flags.index(True))
+        places.update(zip(segment.live_out, made, strict=True))
+        return None
+
+    def _prepare(self, value: Evaluator) -> Launches | Condition:
+        for oldest in list(self._recent)[: max(len(self._recent) + 1 - _SIZES_KEPT, 0)]:
+            self._recent.pop(oldest, None)
+        failed = next((condition for condition in self._segment.conditions if not value(condition.holds)), None)
+        built = self._executable
+        return failed or Launches(self._segment, value, built.code.entries, built.constants, self.driver)
+
+    def _enqueue(self, launches: Launches, live_in: Sequence[Any], stopwatch: Stopwatch | None) -> list[torch.Tensor]:
         driver = self.driver
         with driver.current() as stream:
-            inputs = [self._brought(array, count) for array, count in zip(taken, plan.taken_counts, strict=True)]
+            inputs = [
+                self._brought(array, count) for array, count in zip(live_in, launches.live_in_counts, strict=True)
+            ]
             circumstances = driver.circumstances(stream)
-            if stopwatch is None and (recording := plan.recordings.get(circumstances)) is not None:
+            if stopwatch is None and (recording := launches.recordings.get(circumstances)) is not None:
                 made = recording(inputs)
             else:
                 with _failures_reported():
-                    made = plan.enqueue(inputs, stream, stopwatch)
-                    plan.calls += 1
-                    is_due = plan.calls > _CALLS_BEFORE_RECORDING and plan.launches >= _FEWEST_RECORDED_LAUNCHES
-                    if is_due and circumstances is not None and circumstances not in plan.recordings:
-                        plan.recordings[circumstances] = self._record(plan, inputs, made)
-            if segment.flags and any(flags := made.pop().tolist()):
-                raise failed_check(segment, flags)
+                    made = launches.enqueue(inputs, stream, stopwatch)
+                    launches.calls += 1
+                    is_due = launches.calls > _CALLS_BEFORE_RECORDING and launches.count >= _FEWEST_RECORDED_LAUNCHES
+                    if is_due and circumstances is not None and circumstances not in launches.recordings:
+                        launches.recordings[circumstances] = self._record(launches, inputs, made)
         return made
 
-    def _record(self, plan: Plan, inputs: list[torch.Tensor], expected: list[torch.Tensor]) -> Work | None:
+    def _record(self, launches: Launches, inputs: list[torch.Tensor], expected: list[torch.Tensor]) -> Work | None:
         """A recording that gives what the plain launches have just given."""
-        recording = self.driver.record(plan.enqueue, list(map(_memory_of, inputs, plan.taken_counts)), plan.size)
+        recording = self.driver.record(
+            launches.enqueue, list(map(_memory_of, inputs, launches.live_in_counts)), launches.size
+        )
         pairs = zip(recording(inputs), expected, strict=True) if recording else ()
         return None if any(difference_between(*pair, _RECORDING_TOLERANCE) for pair in pairs) else recording
 
@@ -123,9 +146,6 @@ class Gpu:
         if tensor.device == self.driver.device and not tensor.data_ptr() % WIDEST_ACCESS:
             return tensor  # type: ignore[no-any-return]
         return _memory_of(tensor, count).to(self.driver.device, copy=True)
-
-    def write(self, target: Any, source: Any) -> None:
-        _memory_of(as_tensors([target])[0], source.numel()).copy_(source.view(-1))
 
 
 def _memory_of(tensor: torch.Tensor, count: int) -> torch.Tensor:

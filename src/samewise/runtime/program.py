@@ -1,26 +1,24 @@
-"""A graph as native code: building it, and one call of it."""
+"""A lowered graph as something to call: it is built when first needed, and then run a segment at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from samewise.calls.arrays import NUMPY, Arrays, kind_of, span_of, torch_arrays
-from samewise.compiler.schedule import Schedule
+from samewise.calls.arrays import Arrays
+from samewise.codegen.kernel import THREADS
+from samewise.compiler.build import build
 from samewise.compiler.segments import Segment
-from samewise.errors import warn_of_rounding
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr
-from samewise.ir.graph import Alias, Condition, DataCheck, External, Failure, Graph, Node, Read, Reason, TorchCall
-from samewise.ir.trace import Slot
-from samewise.runtime.device import CheckFailed, Device, Stopwatch
+from samewise.ir.graph import Condition, DataCheck, Graph, Read, TorchCall
+from samewise.runtime.arguments import bind
+from samewise.runtime.device import Device, Places, Stopwatch, Values
 from samewise.runtime.engine import Engine
-from samewise.runtime.prefix import SharedPrefix, names_of, remaining
-from samewise.runtime.replays import Replays, can_replay
-
-_NOTHING: frozenset[Any] = frozenset()
+from samewise.runtime.prefix import Schedules, SharedPrefix
+from samewise.runtime.results import results_of
+from samewise.runtime.writes import Writes
 
 
 class Miss(Exception):
@@ -41,66 +39,23 @@ class Program:
     ) -> None:
         self.graph, self.engine, self.device, self._prefixes = graph, engine, device, prefixes
         self.segments: list[Segment] = []
-        # By the tensors and checks that a call has from other programs; `_kept` are those that others want of this one.
-        self._schedules: dict[frozenset[Any], Schedule] = {}
-        self._kept: set[Tensor] = set()
-        self._asked: set[tuple[int, int]] = set()
-        self._can_replay = can_replay(graph)
-        self._replays: Replays | None = None
+        # Whether the results are just the arrays that the segments have made.
+        are_own = all(isinstance(each, Tensor) for each in graph.results)
+        self._gives_places = are_own and not (device.is_gpu or graph.fallbacks or graph.roundings)
 
     def build(self) -> None:
         with self.engine.lock:
             if self.segments:
                 return
-            self.executable = self.device.build(self.graph, self.engine.threads)
-            self.segments = self._schedule(_NOTHING).segments
+            self.executable = build(self.graph, self.device, self.engine.options)
+            self.schedules = Schedules(self.executable, self.device, self._prefixes, self.engine.lock)
+            self._writes = Writes(self.executable.graph, self.device) if self.graph.writes else None
+            self.segments = [segment for segment, _ in self.schedules.whole]
 
-    def _schedule(self, known: frozenset[Any]) -> Schedule:
-        schedule = self._schedules.get(known)
-        if schedule is None:
-            with self.engine.lock:
-                built = self.executable
-                nodes = self._remaining(known) if known else built.nodes
-                schedule = Schedule(self.graph, nodes, built.kernels, built.constants, self._kept, built.graph.orders)
-                self._schedules[known] = schedule
-        return schedule
-
-    def _remaining(self, known: frozenset[Any]) -> list[Node]:
-        passed = {each for each in known if isinstance(each, DataCheck)}
-        return remaining(self.executable.nodes, self.graph.escaping, known, passed)
-
-    @cached_property
-    def _names(self) -> dict[Any, Hashable]:
-        return names_of(self.executable.nodes, self.graph.meanings, self.executable.graph.orders, self._prefixes())
-
-    def _resume(self, prefix: SharedPrefix, places: dict[Tensor, Any]) -> Schedule:
-        for other, count in prefix.runs.items():
-            if (id(other), count) not in self._asked:
-                self._ask_to_keep(other, count)
-        if not prefix.runs:
-            return self._schedule(_NOTHING)
-        found = {each: prefix.tensors[name] for each, name in self._names.items() if name in prefix.tensors}
-        places.update(found)
-        return self._schedule(frozenset([*found, *(c for c, name in self._names.items() if name in prefix.checks)]))
-
-    def _ask_to_keep(self, other: Program, count: int) -> None:
-        """From the next call on, what the first `count` segments of `other` compute for us outlives them."""
-        with self.engine.lock:
-            done = [each for segment in other.segments[:count] for n in segment.nodes for each in (n, *n.outputs)]
-            theirs = {other._names[each]: each for each in done if each in other._names}
-            common = frozenset(each for each, name in self._names.items() if name in theirs)
-            used = {*self.graph.escaping, *(tensor for node in self._remaining(common) for tensor in node.inputs)}
-            wanted = {each for tensor in used & common if isinstance(each := theirs[self._names[tensor]], Tensor)}
-            if not wanted <= other._kept:
-                other._kept |= wanted
-                other._schedules = {}
-            self._asked.add((id(other), count))
-
-    def _note(self, prefix: SharedPrefix, number: int, segment: Segment, places: dict[Tensor, Any]) -> None:
-        names = self._names
-        prefix.runs[self] = number + 1
-        prefix.tensors.update({names[tensor]: places[tensor] for tensor in segment.given if tensor in names})
-        prefix.checks.update(names[check] for check in segment.checks if check in names)
+    def holds_for(self, values: Mapping[Expr, Any]) -> bool:
+        """Whether these sizes alone show that every condition holds."""
+        is_settled = self.graph.is_one_segment and values.keys() == self.graph.example.keys()
+        return is_settled and self._first_failure_at_head(values) is None
 
     def run(
         self,
@@ -109,175 +64,62 @@ class Program:
         stopwatch: Stopwatch | None = None,
         prefix: SharedPrefix | None = None,
     ) -> list[Any]:
-        """`leaves` are the call's, then the trace's weights. Raises `Miss`, having changed nothing."""
-        graph = self.graph
-        values: dict[Expr, Any] = {}
-        # The array of each tensor that outlives a segment.
-        places: dict[Tensor, Any] = {}
-        for argument, leaf in zip(graph.arguments, leaves, strict=False):
-            if argument.value is None:
-                values.update(zip(argument.shape, leaf.shape, strict=True))
-            else:
-                values[argument.value] = leaf
-        for external in graph.externals:
-            places[external.tensor] = (
-                self._bind_flat(external, leaves, values) if external.flat else leaves[external.positions[0]]
-            )
+        """`leaves` are the call's, then the trace's weights. If it raises, as with a `Miss`, it has changed nothing."""
+        values, places = bind(self.graph, leaves)
+        values[THREADS] = self.engine.threads
         if not self.segments:
-            self._test_head(values)
+            if failed := self._first_failure_at_head(values):
+                raise Miss(failed, self.graph, values)
             self.build()
-        schedule = self._schedule(_NOTHING) if prefix is None else self._resume(prefix, places)
-        for number, segment in enumerate(schedule.segments):
-            plan = schedule.plan(number, values, self.engine.threads, self._plan)
-            if isinstance(plan, Condition):
-                raise Miss(plan, graph, values)
-            value = plan.value
-            try:
-                given = self.device.run(segment, plan, [places[each] for each in segment.taken], arrays, stopwatch)
-            except CheckFailed as failure:
-                raise Miss(failure.check, graph, values) from None
-            places.update(zip(segment.given, given, strict=True))
+        writes = self._writes
+        if writes is None:
+            return self._run_segments(leaves, values, places, arrays, stopwatch, prefix)
+        writes.begin(values, places)
+        try:
+            results = self._run_segments(leaves, values, places, arrays, stopwatch, prefix)
+            writes.require_writable(leaves)
+        except BaseException:
+            writes.undo(values, places)
+            raise
+        writes.commit(leaves, places)
+        return results
+
+    def _run_segments(
+        self,
+        leaves: Sequence[Any],
+        values: Values,
+        places: Places,
+        arrays: Arrays,
+        stopwatch: Stopwatch | None,
+        prefix: SharedPrefix | None,
+    ) -> list[Any]:
+        schedule = self.schedules.whole if prefix is None else self.schedules.resume(prefix, places)
+        for count, (segment, runner) in enumerate(schedule, 1):
+            if (failed := runner.run(values, places, arrays, stopwatch)) is not None:
+                raise Miss(failed, self.graph, values)
             if segment.cut is not None:
                 if prefix is not None:
-                    self._note(prefix, number, segment, places)
-                self._cut(segment.cut, value, places, values, prefix)
-                for tensor in schedule.dead[number]:
+                    self.schedules.note(prefix, count, segment, places)
+                self._cut(segment.cut, values, places, prefix)
+                for tensor in segment.dead:
                     places.pop(tensor, None)
-        for floored, rounded, origin in graph.roundings:
-            # A plan's evaluator may be from a call that differed in a size which its segment does not use.
-            sizes = Evaluator(values)
-            warn_of_rounding(sizes.shape(floored), sizes.shape(rounded), origin, stacklevel=1)
-        if graph.writes:
-            self._write_back(leaves, places)
-        if self._can_replay and schedule is self._schedules.get(_NOTHING):
-            replays = self._replays
-            if replays is None or replays.segment is not segment:
-                replays = self._replays = Replays(graph, segment)
-            replays.keep(self.engine.threads, leaves, plan)
-        for tensor in graph.escaping:
-            places[tensor] = (torch_arrays() if tensor in graph.on_host else arrays).receive(
-                places[tensor], tensor.dtype
-            )
-        return [self._result(result, value, places, leaves, arrays) for result in graph.results]
+        if self._gives_places:
+            return list(map(places.__getitem__, self.graph.results))  # type: ignore[arg-type]
+        return results_of(self.graph, leaves, values, places, arrays)
 
-    def _plan(self, segment: Segment, value: Evaluator, threads: int) -> Any:
-        return self.device.plan(self.executable, segment, value, threads)
-
-    def forget_calls(self) -> None:
-        """The next call is no `run_again`."""
-        self._replays = None
-
-    def run_again(self, leaves: Sequence[Any], arrays: Arrays) -> list[Any] | None:
-        """`run`, with less work in Python, for sizes that it has lately run a simple program at. Otherwise None."""
-        replays = self._replays
-        if replays is None or (plan := replays.find(self.engine.threads, leaves)) is None:
-            return None
-        try:
-            made = self.device.run(replays.segment, plan, [leaves[k] for k in replays.taken], arrays, None)
-        except CheckFailed:
-            return None
-        if self.device.is_gpu:
-            made = [arrays.receive(array, each.dtype) for array, each in zip(made, replays.segment.given, strict=True)]
-        return made if replays.returned is None else [made[k] for k in replays.returned]
-
-    def _bind_flat(self, external: External, leaves: Sequence[Any], values: dict[Expr, Any]) -> Any:
-        """Gives values to the strides and offsets of the leaves in one memory, and returns the leaf at its start."""
-        size, members = external.tensor.dtype.itemsize, [leaves[position] for position in external.positions]
-        arrays = kind_of(members[0])
-        first = min((leaf for leaf in members if 0 not in leaf.shape), key=arrays.address, default=members[0])
-        start, span = arrays.address(first), 0
-        for position, leaf in zip(external.positions, members, strict=True):
-            argument, strides = self.graph.arguments[position], arrays.strides(leaf)
-            values.update(zip(argument.strides, strides, strict=True))
-            offset = values[argument.offset] = 0 if 0 in leaf.shape else (arrays.address(leaf) - start) // size
-            span = max(span, offset + span_of(leaf.shape, strides))
-        values[external.tensor.shape[0]] = span
-        return first
-
-    def holds_for(self, values: Mapping[Expr, Any]) -> bool:
-        """Whether these sizes alone show that every condition holds."""
-        graph, value = self.graph, Evaluator(values)
-        is_settled = graph.is_one_segment and values.keys() == graph.example.keys()
-        return is_settled and all(value(node.holds) for node in graph.head_conditions)
-
-    def _test_head(self, values: dict[Expr, Any]) -> None:
+    def _first_failure_at_head(self, values: Mapping[Expr, Any]) -> Condition | None:
         value = Evaluator(values)
-        for node in self.graph.head_conditions:
-            if not value(node.holds):
-                raise Miss(node, self.graph, values)
+        return next((node for node in self.graph.head_conditions if not value(node.holds)), None)
 
-    def _array(self, tensor: Tensor, places: dict[Tensor, Any]) -> Any:
+    def _cut(self, node: Read | TorchCall, values: Values, places: Places, prefix: SharedPrefix | None) -> None:
         constants = self.executable.constants
-        return constants[tensor] if tensor in constants else places[tensor]
-
-    def _cut(
-        self,
-        node: Read | TorchCall,
-        value: Evaluator,
-        places: dict[Tensor, Any],
-        values: dict[Expr, Any],
-        prefix: SharedPrefix | None,
-    ) -> None:
+        inputs = {tensor: constants[tensor] if tensor in constants else places[tensor] for tensor in node.inputs}
         if isinstance(node, Read):
-            values[node.symbol] = self._array(node.source, places).item()
+            values[node.symbol] = inputs[node.source].item()
             return
-        from samewise.runtime.fallback import run_in_pytorch
+        from samewise.runtime.fallback import call_pytorch
 
-        arguments = {
-            slot: torch_arrays(node.devices[slot]).receive(self._array(each, places), each.dtype)
-            if isinstance(each, Tensor)
-            else value(each)
-            for slot, each in node.arguments.items()
-        }
-        if prefix is None:
-            results = run_in_pytorch(node, arguments)
-        elif (name := self._prefixes()[node.number]) in prefix.fallbacks:
-            results = prefix.fallbacks[name]
-        elif (results := run_in_pytorch(node, arguments)) is not None:
-            prefix.fallbacks[name] = results
-        if results is None:
-            reason = Reason(
-                Failure.GUARD, -1, node.step.origin, message=f"{node.step.operator} gives other kinds of results"
-            )
-            raise Miss(Condition(False, reason, origins=node.origins), self.graph, values)
-        for declared, result in zip(node.results, results, strict=True):
-            if isinstance(declared, Tensor):
-                values.update(
-                    (n, k)
-                    for n, k in zip(declared.shape, result.shape, strict=True)
-                    if getattr(n, "op", "") == "symbol"
-                )
-                places[declared] = result
-            elif declared is not None:
-                values[declared] = result
-
-    def _write_back(self, leaves: Sequence[Any], places: dict[Tensor, Any]) -> None:
-        written = [leaves[position] for external, _ in self.graph.writes for position in external.positions]
-        for leaf in written:
-            kind_of(leaf).will_write(leaf)
-        for external, tensor in self.graph.writes:
-            self.device.write(places[external.tensor], places[tensor])
-        for leaf in written:
-            kind_of(leaf).has_written(leaf)
-
-    def _result(
-        self,
-        result: Any,
-        value: Evaluator,
-        places: dict[Tensor, Any],
-        leaves: Sequence[Any],
-        arrays: Arrays,
-    ) -> Any:
-        if isinstance(result, Tensor):
-            return places[result]
-        if isinstance(result, Slot):
-            # A tensor stays on its device.
-            convert = arrays.receive if arrays is NUMPY else arrays.adopt
-            return convert(leaves[result.number], self.graph.dtypes[result.number])
-        if isinstance(result, Alias):
-            base = self._result(
-                result.base if isinstance(result.base, Tensor) else Slot(result.base), value, places, leaves, arrays
-            )
-            view = arrays.view(base, value.shape(result.shape), value.shape(result.strides), value(result.offset))
-            return arrays.retyped(view, result.dtype)
-        return value(result)
+        # An operator may be random, and must not draw again until some variant likes the result.
+        earlier, name = (prefix.fallbacks, self._prefixes()[node.number]) if prefix is not None else ({}, b"")
+        if (failed := call_pytorch(node, inputs, values, places, earlier, name)) is not None:
+            raise Miss(failed, self.graph, values)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import builtins
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from samewise.calls.arrays import NUMPY, Arrays, torch_arrays
+from samewise.calls.effects import Effects
 from samewise.calls.signatures import Signature, overlapping
 from samewise.calls.trees import Structure
-from samewise.errors import Unsupported, located
+from samewise.errors import DeviceFailure, Unsupported, located
 from samewise.ir.dtypes import DType
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term
@@ -71,10 +72,10 @@ def _as_constant(tensor: Any, example: TensorExample) -> Any:
 
 
 class Variant:
-    """Raises `Unsupported` if the trace cannot be lowered. Calls `before_reading` before it reads the weights again."""
+    """Raises `Unsupported` if the trace cannot be lowered."""
 
-    def __init__(self, recording: Recording, engine: Engine, before_reading: Callable[[], None] = lambda: None) -> None:
-        self.recording, self.engine, self._before_reading = recording, engine, before_reading
+    def __init__(self, recording: Recording, engine: Engine) -> None:
+        self.recording, self.engine = recording, engine
         self.gpu = recording.trace.gpu
         self.device = engine.device_for(self.gpu)
         self._awaits_verifying = self.device.is_gpu
@@ -92,6 +93,8 @@ class Variant:
         self._weights = tuple(recording.weights) if self.state or _returns_weights(graph, inputs) else ()
         if any(set(group) & {k - inputs for k in self.state} for group in overlapping(self._weights)):
             raise Unsupported("the model writes to a weight that shares its memory with another")
+        has_effects = graph.writes or graph.roundings or recording.result.cls is Effects
+        self._is_plain = graph.is_one_segment and not (has_effects or self._fixed or self._weights)
 
     def _lower(self, general: bool = False, stop: int | None = None) -> Graph:
         return lower_recording(self.recording, self._groups, general, stop, self.device.objection_to)
@@ -138,9 +141,14 @@ class Variant:
                 return self._run(leaves, arrays, stopwatch, None)
         return self._run(leaves, arrays, stopwatch, prefix)
 
-    def run_again(self, leaves: Sequence[Any], arrays: Arrays) -> list[Any] | None:
-        """As `Program.run_again`, for the leaves of a call."""
-        return self.program.run_again(leaves, arrays if self.gpu is None else self.arrays_for(arrays))
+    def try_plainly(self, leaves: Sequence[Any], arrays: Arrays) -> list[Any] | None:
+        """The results of a call that needs nothing but one segment which has been built. Otherwise None."""
+        if not self._is_plain or self._awaits_verifying or not self.program.segments:
+            return None
+        try:
+            return self.program.run(leaves, arrays if self.gpu is None else self.arrays_for(arrays))
+        except (Miss, DeviceFailure):
+            return None
 
     def arrays_for(self, given: Arrays) -> Arrays:
         """The kind of the results of a call whose arguments are of the `given` kind."""
@@ -149,10 +157,7 @@ class Variant:
     def rehearse(self, leaves: Sequence[Any]) -> list[Any]:
         """A run that is no call of the user's. `leaves` are the inputs, then any stand-ins for the weights."""
         arrays = torch_arrays(self.gpu or gpu_of(leaves) or "cpu")
-        try:
-            return self._run((*leaves, *self._weights)[: len(self.program.graph.dtypes)], arrays, None, None)
-        finally:
-            self.program.forget_calls()
+        return self._run((*leaves, *self._weights)[: len(self.program.graph.dtypes)], arrays, None, None)
 
     def _run(
         self, leaves: Sequence[Any], arrays: Arrays, stopwatch: Stopwatch | None, prefix: SharedPrefix | None
@@ -167,8 +172,6 @@ class Variant:
     def general_program(self, stop: int | None = None) -> Program:
         with self.engine.lock:
             program = self._others.get(stop)
-            if program is None or not program.segments:
-                self._before_reading()
             if program is None:
                 program = self._others[stop] = Program(self._lower(general=True, stop=stop), self.engine, self.device)
             return program

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
+import itertools
 import json
 import math
 import os
 import re
 import secrets
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -18,7 +20,8 @@ import numpy as np
 
 from samewise.errors import LoadError
 from samewise.saving import limits
-from samewise.system import memory
+from samewise.weights import mapping
+from samewise.weights.sealed import in_memory, release_pages
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
@@ -32,15 +35,37 @@ _DTYPES = {
     **{f"I{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
     **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
 }
+_CODES = {np.dtype(dtype): code for code, dtype in _DTYPES.items()}
 
 
-def pack(arrays: Mapping[str, Array]) -> list[bytes | memoryview]:
-    """A file of contiguous arrays, in pieces."""
-    from safetensors.numpy import save
+def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
+    """Writes contiguous arrays to a new file, a piece at a time. The library's writer would copy them all first."""
+    # With the widest first, each is aligned.
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
+    ends = itertools.accumulate(arrays[name].nbytes for name in names)
+    entries: dict[str, Any] = {"__metadata__": {"samewise": _stamp(_BLANK).decode()}}
+    for name, end in zip(names, ends, strict=True):
+        array = arrays[name]
+        entries[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": (end - array.nbytes, end)}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
+    checksum = hashlib.sha256(header)
+    file.write(header)
+    for name in names:
+        contents = arrays[name].reshape(-1).view(np.uint8)
+        for start in range(0, len(contents), mapping.PIECE_BYTES):
+            # A copy, so that the checksum is of what is written even if another thread is changing the weight.
+            checksum.update(piece := contents[start : start + mapping.PIECE_BYTES].tobytes())
+            file.write(piece)
+            release_pages([contents])
+    file.seek(0)
+    file.write(header.replace(_stamp(_BLANK), _stamp(checksum.hexdigest()), 1))
 
-    whole = save(dict(arrays), metadata={"samewise": _stamp(_BLANK).decode()})
-    end = 8 + int.from_bytes(whole[:8], "little")
-    return [whole[:end].replace(_stamp(_BLANK), _stamp(hashlib.sha256(whole).hexdigest()), 1), memoryview(whole)[end:]]
+
+def pack(arrays: Mapping[str, Array]) -> bytes:
+    write_arrays(file := io.BytesIO(), arrays)
+    return file.getvalue()
 
 
 def _stamp(digest: str) -> bytes:
@@ -50,7 +75,7 @@ def _stamp(digest: str) -> bytes:
 def unpack(file: BinaryIO, size: int) -> tuple[dict[str, Array], str]:
     """The arrays of a file of `size` bytes, read-only, and its checksum.
 
-    They are read once, so the file may change or go afterwards. The library's readers would map the file or copy each
+    They lie in a copy, so the file may change or go afterwards. The library's readers would map the file or copy each
     array, and it is the checksummed bytes that must be used.
     """
     start = file.read(8)
@@ -64,14 +89,30 @@ def unpack(file: BinaryIO, size: int) -> tuple[dict[str, Array], str]:
     expected = 8 + length + _data_bytes(entries)
     if size != expected:
         raise LoadError(f"it is {'cut short' if size < expected else 'too long'}: it has {size} bytes of {expected}")
-    data = memory.allocate(size - 8 - length)
-    file.readinto(data.data)  # type: ignore[attr-defined]
-    checksum = hashlib.sha256(start + text.replace(_stamp(digest), _stamp(_BLANK), 1))
-    checksum.update(data.data)
-    if checksum.hexdigest() != digest:
-        raise LoadError("it has been damaged or altered: its checksum does not match")
-    data.flags.writeable = False
-    return {name: _array(name, entry, data) for name, entry in entries.items()}, digest
+    data = _checked_copy(file, start + text, digest, size - 8 - length)
+    arrays = {name: _array(name, entry, data) for name, entry in entries.items()}
+    release_pages([data])
+    return arrays, digest
+
+
+def _checked_copy(file: BinaryIO, header: bytes, digest: str, size: int) -> Array:
+    """The `size` bytes after the header: mapped from our copy in the cache, or else in memory."""
+
+    def checked_pieces() -> Iterator[memoryview]:
+        checksum, count = hashlib.sha256(header.replace(_stamp(digest), _stamp(_BLANK), 1)), 0
+        file.seek(len(header))
+        for piece in mapping.pieces_of(file):
+            checksum.update(piece)
+            if (count := count + len(piece)) > size:
+                break
+            yield piece
+        if count != size or checksum.hexdigest() != digest:
+            raise LoadError("it has been damaged or altered: its checksum does not match")
+
+    # A copy has passed the checksum, so a file with its header and its bytes has too, and comparing is quicker.
+    name = hashlib.sha256(header).hexdigest()
+    copy = mapping.find(name, size, mapping.pieces_of(file)) or mapping.publish(name, size, checked_pieces())
+    return (copy or in_memory(name, size, checked_pieces())).array(size)
 
 
 def _header(text: bytes) -> tuple[dict[str, Any], str]:
@@ -122,7 +163,7 @@ def _array(name: str, entry: Mapping[str, Any], data: Array) -> Array:
     return array
 
 
-def write_atomically(path: Path, pieces: Sequence[bytes | memoryview]) -> None:
+def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
     """Whatever happens, `path` has its old contents or the new ones. A symbolic link is followed."""
     final = Path(os.path.realpath(path))
     partial = final.with_name(f".{final.name[:40]}.{secrets.token_hex(4)}.partial")
@@ -133,7 +174,7 @@ def write_atomically(path: Path, pieces: Sequence[bytes | memoryview]) -> None:
         with partial.open("xb") as file:
             if mode is not None:
                 os.fchmod(file.fileno(), stat.S_IMODE(mode))
-            file.writelines(pieces)
+            write(file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(final)

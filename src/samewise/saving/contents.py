@@ -81,8 +81,10 @@ class _Weights:
             while name in self.arrays or name in (DESCRIPTION, "__metadata__"):
                 name += f"#{len(self.arrays)}"
             self._names[key], self.arrays[name] = name, _as_stored(NUMPY.adopt(tensor, dtype))
-        if is_state:
-            self.state.add(self._names[key])
+        if is_state and (name := self._names[key]) not in self.state:
+            # Calls may go on while the file is written.
+            self.arrays[name] = self.arrays[name].copy()
+            self.state.add(name)
         return self._names[key]
 
 
@@ -90,6 +92,8 @@ def _as_stored(array: Array) -> Array:
     """A model can see the strides of its weights, so one that is not contiguous is stored as the memory it spans."""
     if array.flags.c_contiguous:
         return array
+    if (permuted := array.transpose(np.argsort(array.strides)[::-1])).flags.c_contiguous:
+        return permuted.reshape(-1)
     stored = np.zeros(span_of(array.shape, NUMPY.strides(array)), array.dtype)
     np.lib.stride_tricks.as_strided(stored, array.shape, array.strides)[...] = array
     return stored

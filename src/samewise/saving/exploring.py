@@ -26,7 +26,7 @@ from samewise.model.examples import Outline
 from samewise.model.live import NEEDS_GRADIENTS, LiveModel
 from samewise.model.recording import ModelRaised
 from samewise.runtime.variant import Variant
-from samewise.saving.container import pack
+from samewise.saving.container import Array
 from samewise.saving.contents import ERRORS, write_contents
 from samewise.saving.snapshots import Snapshot
 
@@ -53,7 +53,8 @@ class Exploration:
 _explorations: weakref.WeakKeyDictionary[LiveModel, Exploration] = weakref.WeakKeyDictionary()
 
 
-def pack_explored(model: LiveModel) -> tuple[list[bytes | memoryview], list[str]]:
+def explored_arrays(model: LiveModel) -> tuple[dict[str, Array], list[str]]:
+    """The arrays of the model's file, and the paths that it lacks."""
     if fallbacks := [each for each in model.fallbacks.listed if each != NEEDS_GRADIENTS]:
         raise CompileError(f"cannot save this model, since a saved model must run without PyTorch, and {fallbacks[0]}")
     with model.engine.state_lock, model.engine.lock:
@@ -62,7 +63,7 @@ def pack_explored(model: LiveModel) -> tuple[list[bytes | memoryview], list[str]
             raise CompileError("cannot save this model: it has no compiled code")
         if (found := _explorations.get(model)) is None or found.held != held:
             found = _explorations[model] = _Explorer(snapshot, held).run()
-        return pack(write_contents(found.variants, found.raises)), list(found.uncovered)
+        return write_contents(found.variants, found.raises), list(found.uncovered)
 
 
 class _Explorer:

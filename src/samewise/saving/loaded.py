@@ -24,7 +24,7 @@ from samewise.runtime.placing import gpu_of
 from samewise.runtime.program import Miss
 from samewise.runtime.variant import Recording, Variant, error_for, needs
 from samewise.saving.confining import confine
-from samewise.saving.container import pack, unpack
+from samewise.saving.container import Array, unpack
 from samewise.saving.contents import ERRORS, Contents, read_contents
 from samewise.saving.matching import by_position, in_saved_layouts, positional_names, refusal_of, saved_signature
 from samewise.system.memo import remembered
@@ -97,7 +97,7 @@ class SavedModel(Dispatcher):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self.describe(args, kwargs)
         for variant in self._variants.get(call.signature, ()):
-            if (results := variant.run_again(call.leaves, call.arrays)) is not None:
+            if (results := variant.try_plainly(call.leaves, call.arrays)) is not None:
                 return unflatten(variant.recording.result, results)
         return self.invoke(call)
 
@@ -125,9 +125,10 @@ class SavedModel(Dispatcher):
         del self._waiting[signature][0]
         return variant
 
-    def packed(self) -> list[bytes | memoryview]:
+    def arrays(self) -> dict[str, Array]:
+        """Those of its file, with its buffers as they are now."""
         with self.engine.state_lock:
-            return pack(self._contents.arrays)
+            return {name: x.copy() if x.flags.writeable else x for name, x in self._contents.arrays.items()}
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         call = describe(args, kwargs)

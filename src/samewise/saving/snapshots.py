@@ -66,8 +66,8 @@ class Snapshot:
             for place in (each for each in self._situation.carried if each.name in self._filled):
                 if not weights.isdisjoint(map(id, flatten(place.holder.get(place.key), torch.is_tensor)[0])):
                     raise carried_over(place.name)
-            follower.note_weights(traced.survey, traced.folded)
-            variant = Variant(traced.recording, self._model.engine, follower.before_folding)
+            follower.weights.add(traced.survey.tensors, traced.folded)
+            variant = Variant(traced.recording, self._model.engine)
             check_against_plain_run(traced, variant)
         for tensor in traced.written:
             follower.release(tensor)

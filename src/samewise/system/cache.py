@@ -42,40 +42,55 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, contents: bytes) -> None:
     with contextlib.suppress(OSError):
-        home = folder()
-        if home.parts[:1] == ("~",):  # The user has no home.
+        if not make_folder():
             return
-        home.mkdir(mode=0o700, parents=True, exist_ok=True)
-        handle, name = tempfile.mkstemp(_SUFFIX, "partial-", home)
+        handle, name = tempfile.mkstemp(_SUFFIX, "partial-", folder())
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(_digest(key, contents) + contents)
-            Path(name).replace(home / (key + _SUFFIX))
+            Path(name).replace(folder() / (key + _SUFFIX))
         finally:
             Path(name).unlink(missing_ok=True)
         if int(key[-4:], 16) % _WEIGH_EVERY == 0 or len(contents) * _WEIGH_EVERY * 8 > _limit():
             trim()
 
 
+def make_folder() -> bool:
+    """False if the user has no home. Raises `OSError`."""
+    if folder().parts[:1] == ("~",):
+        return False
+    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return True
+
+
+def entries(suffix: str) -> dict[Path, int]:
+    """The size of each file with that suffix, from the one that was used longest ago."""
+    found = []
+    for path in folder().glob("*" + suffix):
+        with contextlib.suppress(OSError):
+            found.append(((status := path.stat()).st_mtime, path, status.st_size))
+    return {path: size for _, path, size in sorted(found)}
+
+
 def trim() -> None:
     """Removes the entries that were used longest ago, until the rest are within the limit."""
-    entries = []
-    for path in folder().glob("*" + _SUFFIX):
-        with contextlib.suppress(OSError):
-            entries.append((path.stat().st_mtime, path.stat().st_size, path))
-    excess = sum(size for _, size, _ in entries) - _limit()
-    for _, size, path in sorted(entries):
-        if excess <= 0:
-            break
-        path.unlink(missing_ok=True)
-        excess -= size
+    sizes = entries(_SUFFIX)
+    excess = sum(sizes.values()) - _limit()
+    for path, size in sizes.items():
+        if excess > 0:
+            path.unlink(missing_ok=True)
+            excess -= size
+
+
+def limit_in_bytes(variable: str, default_megabytes: int) -> float:
+    try:
+        return float(os.environ.get(variable, default_megabytes)) * 2**20
+    except ValueError:
+        return default_megabytes * 2**20
 
 
 def _limit() -> float:
-    try:
-        return float(os.environ.get("SAMEWISE_CACHE_MEGABYTES", _DEFAULT_MEGABYTES)) * 2**20
-    except ValueError:
-        return _DEFAULT_MEGABYTES * 2**20
+    return limit_in_bytes("SAMEWISE_CACHE_MEGABYTES", _DEFAULT_MEGABYTES)
 
 
 def _digest(key: str, contents: bytes) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import os
 import re
 import sys
@@ -19,6 +20,12 @@ MATH_LIBRARY = "libSystem.dylib" if _IS_MAC else "libm.so.6"
 def triple(architecture: str) -> str:
     """It decides the format of object files."""
     return f"{architecture}-apple-macosx11.0" if _IS_MAC else f"{architecture}-unknown-linux-gnu"
+
+
+def prefer_huge_pages(pages: mmap.mmap) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # The kernel may have been built without them.
+            pages.madvise(mmap.MADV_HUGEPAGE)
 
 
 def cache_home() -> Path:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -34,9 +33,6 @@ _SHORT_LIVES_OF_A_BUFFER, _SHORT_LIVES_OF_A_PARAMETER = 3, 16
 _SHORT_LIVES_OF_A_GUARD = 32
 # A larger value costs too much to take apart in each call.
 _MOST_CARRIED_NODES = 256
-
-# The weights that each engine has folded, for all the models that share it.
-_ledgers: weakref.WeakKeyDictionary[Engine, WeightWatch] = weakref.WeakKeyDictionary()
 
 
 class Situation:
@@ -108,20 +104,10 @@ class Follower:
         self.latest, self.has_moved = Situation(Survey(self._model, carried), carried, situation.widenings + 1), True
 
     def note(self, situation: Situation, survey: Survey, folded: Sequence[torch.Tensor]) -> None:
-        """Watches all that a new trace has reached. Call it before the weights are folded."""
+        """Watches all that a new trace has reached."""
         situation.survey.mentioned.update(survey.mentioned)
         situation.watch.add(survey)
-        self.note_weights(survey, folded)
-
-    def note_weights(self, survey: Survey, folded: Sequence[torch.Tensor]) -> None:
         self.weights.add(survey.tensors, folded)
-        self.before_folding()
-
-    def before_folding(self) -> None:
-        """The store knows a weight by its address, and another model of this engine may have put it there."""
-        if self._engine in _ledgers and any(_ledgers[self._engine].changes()):
-            self._forget_folded()
-        _ledgers.setdefault(self._engine, WeightWatch()).add((), self.weights.folded)
 
     def release(self, tensor: torch.Tensor) -> None:
         """A weight that a trace writes is state from now on, so no earlier variant may have taken it as fixed."""
@@ -147,10 +133,8 @@ class Follower:
             self._refold(self.latest, rewritten)
 
     def _refold(self, situation: Situation, rewritten: Sequence[torch.Tensor]) -> None:
-        """The traces still hold, so they are only lowered again. Kernels are known by their text, and are reused."""
+        """The traces still hold, so they are only lowered again. Their kernels and other weights are reused."""
         self._earlier = []
-        self._forget_folded()
-        self.before_folding()
         outdated, changed = dict(situation.variants), set(map(id, rewritten))
         situation.variants.clear()
         situation.eager.clear()
@@ -166,7 +150,7 @@ class Follower:
             return None
         state = tuple(k for k, tensor in enumerate(recording.weights) if id(tensor) in released)
         try:
-            new = Variant(dataclasses.replace(recording, state=state), self._engine, self.before_folding)
+            new = Variant(dataclasses.replace(recording, state=state), self._engine)
             if len(new.program.graph.fallbacks) > len(old.program.graph.fallbacks):
                 return None
             new.program.build()
@@ -200,11 +184,6 @@ class Follower:
         """Lets go of all weights, so that those which the model has dropped are freed."""
         self._earlier, self.latest, self.has_moved = [], situation, True
         self.weights.forget(situation.survey.tensors)
-        self._forget_folded()
-
-    def _forget_folded(self) -> None:
-        self._engine.forget_weights()
-        _ledgers.pop(self._engine, None)
 
     def _to_carry(self, changes: Sequence[Change], survey: Survey) -> list[Place]:
         """A place that has changed before becomes an input, if it holds numbers or tensors."""

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from samewise.calls.arrays import torch_arrays
-from samewise.compiler.segments import Segment, as_word
+from samewise.codegen.kernel import as_word
+from samewise.compiler.segments import Segment
 from samewise.gpu.driver import Driver, Work
 from samewise.gpu.kernels.kernel import Launch
 from samewise.gpu.kernels.libraries import LibraryCall
@@ -21,7 +22,7 @@ from samewise.runtime.device import Stopwatch
 Memory = dict[Tensor, torch.Tensor]
 
 
-class _Step(NamedTuple):
+class _Launch(NamedTuple):
     """A kernel's `words` have a gap for each of `pointers`. `new` is allocated before it, and `dead` freed after."""
 
     kernel: Launch | LibraryCall
@@ -33,9 +34,10 @@ class _Step(NamedTuple):
     dead: list[Tensor]
 
 
-class Plan:
-    """Tensors come from PyTorch's allocator, which orders their reuse on the stream. `size` is their peak, in bytes.
+class Launches:
+    """The kernels of a segment, with their arguments for one set of sizes.
 
+    Tensors come from PyTorch's allocator, which orders their reuse on the stream. `size` is their peak, in bytes.
     `calls` counts the runs so far, and `recordings` has one for each of the driver's circumstances.
     """
 
@@ -50,18 +52,20 @@ class Plan:
         self.value, self._segment, self._driver = value, segment, driver
         self.calls = 0
         self.recordings: dict[Hashable, Work | None] = {}
-        self._shapes = [value.shape(tensor.shape) for tensor in segment.given]
-        self._counts = {each: int(value(each.size)) for each in (*segment.temporaries, *segment.outside)}
+        self._shapes = [value.shape(tensor.shape) for tensor in segment.live_out]
+        self._counts = {
+            each: int(value(each.size)) for each in (*segment.temporaries, *segment.live_in, *segment.live_out)
+        }
         if any(count * tensor.dtype.itemsize >= 2**62 for tensor, count in self._counts.items()):
             raise MemoryError("this input needs more memory than any machine has")
-        self.taken_counts = [self._counts[tensor] for tensor in segment.taken]
+        self.live_in_counts = [self._counts[tensor] for tensor in segment.live_in]
         kernels: list[Any] = [kernel for kernel in segment.kernels if value(kernel.tasks) > 0]
         tensors = [[each for each in kernel.parameters if isinstance(each, Tensor)] for kernel in kernels]
         self._constants = {each: constants[each] for own in tensors for each in own if each in constants}
         last = {each: k for k, own in enumerate(tensors) for each in own}
-        known, temporaries = {*segment.taken, *segment.flags, *self._constants}, set(segment.temporaries)
-        self._steps: list[_Step] = []
-        held = self.size = sum(self._bytes(tensor) for tensor in segment.taken)
+        known, temporaries = {*segment.live_in, *segment.flags, *self._constants}, set(segment.temporaries)
+        self._steps: list[_Launch] = []
+        held = self.size = sum(self._bytes(tensor) for tensor in segment.live_in)
         for k, (kernel, own) in enumerate(zip(kernels, tensors, strict=True)):
             new = [each for each in dict.fromkeys(own) if each not in known]
             dead = [each for each in dict.fromkeys(own) if last[each] == k and each in temporaries]
@@ -71,23 +75,23 @@ class Plan:
             held -= sum(map(self._bytes, dead))
             if isinstance(kernel, LibraryCall):
                 self._steps.append(
-                    _Step(kernel, None, 1, [], [], [t for t in new if t is not kernel.result.tensor], dead)
+                    _Launch(kernel, None, 1, [], [], [t for t in new if t is not kernel.result.tensor], dead)
                 )
                 continue
             words = [0 if isinstance(each, Tensor) else as_word(value(each), each) for each in kernel.parameters]
             pointers = [(place, each) for place, each in enumerate(kernel.parameters) if isinstance(each, Tensor)]
-            self._steps.append(_Step(kernel, entries[kernel.name], value(kernel.tasks), words, pointers, new, dead))
+            self._steps.append(_Launch(kernel, entries[kernel.name], value(kernel.tasks), words, pointers, new, dead))
 
     @property
-    def launches(self) -> int:
+    def count(self) -> int:
         return len(self._steps)
 
     def enqueue(
-        self, taken: Sequence[torch.Tensor], stream: int, stopwatch: Stopwatch | None = None
+        self, live_in: Sequence[torch.Tensor], stream: int, stopwatch: Stopwatch | None = None
     ) -> list[torch.Tensor]:
         """The tensors that the segment gives, and then its flags if it has any."""
         segment = self._segment
-        memory = {**self._constants, **dict(zip(segment.taken, taken, strict=True))}
+        memory = {**self._constants, **dict(zip(segment.live_in, live_in, strict=True))}
         flags = [torch.empty(len(segment.flags), dtype=torch.bool, device=self._driver.device)] if segment.flags else []
         memory.update({tensor: flags[0][k : k + 1] for tensor, k in segment.flags.items()})
         for step in self._steps:
@@ -102,10 +106,10 @@ class Plan:
             for tensor in step.dead:
                 del memory[tensor]
         # Autograd would refuse a later write to a view that was made here.
-        given = (memory[each] if each in memory else self._empty(each) for each in segment.given)
+        given = (memory[each] if each in memory else self._empty(each) for each in segment.live_out)
         return [*(flat.view(shape).detach() for flat, shape in zip(given, self._shapes, strict=True)), *flags]
 
-    def _take(self, step: _Step, memory: Memory, stream: int) -> None:
+    def _take(self, step: _Launch, memory: Memory, stream: int) -> None:
         kernel, driver = step.kernel, self._driver
         if isinstance(kernel, LibraryCall):
             operands = [self._view(each, memory[each.tensor]) for each in kernel.operands]

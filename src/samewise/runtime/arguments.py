@@ -1,0 +1,42 @@
+"""The start of a call: gives the program's symbols and externals what the leaves say."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from samewise.calls.arrays import kind_of, span_of
+from samewise.ir.graph import External, Graph
+from samewise.runtime.device import Places, Values
+
+
+def bind(graph: Graph, leaves: Sequence[Any]) -> tuple[Values, Places]:
+    """`leaves` are the call's, then the trace's weights."""
+    values: Values = {}
+    places: Places = {}
+    for argument, leaf in zip(graph.arguments, leaves, strict=False):
+        if argument.value is None:
+            values.update(zip(argument.shape, leaf.shape, strict=True))
+        else:
+            values[argument.value] = leaf
+    for external in graph.externals:
+        is_flat = external.flat
+        places[external.tensor] = (
+            _bind_flat(graph, external, leaves, values) if is_flat else leaves[external.positions[0]]
+        )
+    return values, places
+
+
+def _bind_flat(graph: Graph, external: External, leaves: Sequence[Any], values: Values) -> Any:
+    """Gives values to the strides and offsets of the leaves in one memory, and returns the leaf at its start."""
+    size, members = external.tensor.dtype.itemsize, [leaves[position] for position in external.positions]
+    arrays = kind_of(members[0])
+    first = min((leaf for leaf in members if 0 not in leaf.shape), key=arrays.address, default=members[0])
+    start, span = arrays.address(first), 0
+    for position, leaf in zip(external.positions, members, strict=True):
+        argument, strides = graph.arguments[position], arrays.strides(leaf)
+        values.update(zip(argument.strides, strides, strict=True))
+        offset = values[argument.offset] = 0 if 0 in leaf.shape else (arrays.address(leaf) - start) // size
+        span = max(span, offset + span_of(leaf.shape, strides))
+    values[external.tensor.shape[0]] = span
+    return first

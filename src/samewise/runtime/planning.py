@@ -1,0 +1,191 @@
+"""Runs a segment on the CPU: Python allocates its results, and the native planner does the rest."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import operator
+import struct
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from samewise.calls.arrays import NUMPY, Arrays
+from samewise.codegen import code
+from samewise.codegen.baseline import baseline_of, host_target
+from samewise.codegen.kernel import THREADS, as_word
+from samewise.compiler.device import Code
+from samewise.compiler.planner import ENTRY_POINTS, planner_text
+from samewise.compiler.planner.blueprint import Blueprint, blueprint_of
+from samewise.compiler.planner.format import ARENA_BYTES, IS_SHARED, LATEST, NONE, PATIENCE, Head, Outcome
+from samewise.compiler.segments import Segment
+from samewise.cpu import pool
+from samewise.ir.dtypes import INDEX
+from samewise.ir.elements import Tensor
+from samewise.ir.evaluation import Evaluator
+from samewise.ir.graph import Condition, DataCheck
+from samewise.ir.rewriting import symbols
+from samewise.runtime.arenas import Arenas
+from samewise.runtime.device import Places, Stopwatch, Values, sizes_key
+from samewise.system import memory
+
+# Python handles a signal only between native calls, and only on its main thread. Coming back can mean a wait of 5 ms
+# for the interpreter's lock, so it is not done after every kernel.
+_PATIENCE_NANOSECONDS = 30_000_000
+_DONE, _PAUSED = int(Outcome.DONE), int(Outcome.PAUSED)
+
+
+class Planner:
+    """The planner, linked into this process, and its pools of threads."""
+
+    def __init__(self) -> None:
+        target = baseline_of(host_target())
+        library = code.link_module(planner_text(target), (*ENTRY_POINTS, *pool.ENTRY_POINTS), target)
+        prepare, plan, run = (library.addresses[name] for name in ENTRY_POINTS)
+        self.prepare = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(prepare)
+        self.plan = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(plan)
+        self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(run)
+        self.pools = pool.Pools(library)
+
+
+planner = functools.cache(Planner)
+
+
+class Workspace:
+    """The planner's memory for one call at a time. It keeps its latest plan, which is for the sizes in `key`."""
+
+    def __init__(self, blueprint: Blueprint, tables: Any, kernels: Any) -> None:
+        self.blueprint, self._held = blueprint, (tables, kernels)
+        self.words = memory.allocate(8 * blueprint.workspace_words).data.cast("q")
+        self.address = ctypes.c_void_p(NUMPY.address(self.words.obj))
+        planner().prepare(self.address, tables.ctypes.data, kernels.ctypes.data)
+        self.key: object = None
+        self.failed: Condition | None = None
+        self.shapes: Sequence[tuple[int, ...]] = ()
+        self._inputs = struct.Struct(f"{len(blueprint.inputs)}q")
+
+    def plan(self, inputs: Sequence[int]) -> int:
+        """An `Outcome`, or the number of a condition."""
+        try:
+            self._inputs.pack_into(self.words, 8 * self.blueprint.words[Head.INPUT_AREA], *inputs)
+        except struct.error:
+            return Outcome.OVERFLOW
+        return planner().plan(self.address)  # type: ignore[no-any-return]
+
+
+class PlannedSegment:
+    """A `Runner`. Each call that is under way has a workspace and an arena of its own."""
+
+    def __init__(self, segment: Segment, loaded: Code, constants: Mapping[Tensor, Any], arenas: Arenas) -> None:
+        self.segment, self._held, self._arenas, self._planner = segment, (loaded, constants), arenas, planner()
+        self._offsets = {tensor: NUMPY.address(constants[tensor]) for tensor in segment.constants}
+        self._kernels = np.array([loaded.entries[kernel.name] for kernel in segment.kernels], np.uint64)
+        self._blueprint = blueprint_of(segment, self._offsets)
+        self._tables = np.array(self._blueprint.words, np.int64)
+        terms = [each.term for each in self._blueprint.inputs]
+        # Nearly always the inputs are the sizes themselves, and then they are their own key.
+        self._takes_symbols = len(terms) > 1 and all(term.op == "symbol" and term.dtype is INDEX for term in terms)
+        by_symbols = functools.partial(sizes_key, symbols=symbols(*terms))
+        self._key = operator.itemgetter(*terms) if self._takes_symbols else by_symbols
+        ends = list(itertools.accumulate((len(t.shape) for t in segment.live_out), initial=0))
+        first = self._blueprint.words[Head.EXTENT_AREA]
+        self._extents = [slice(first + start, first + end) for start, end in itertools.pairwise(ends)]
+        # The patience is the word before the bases.
+        self._set_bases = struct.Struct(f"{1 + pool.FIRST_TENSOR + len(segment.live_in) + len(segment.live_out)}q")
+        self._logs = {each.positions for each in segment.overwrites}
+        self._free: list[Workspace] = []
+
+    def plan(self, values: Values) -> Workspace:
+        """A workspace, which is the caller's, with the plan for these sizes or else the condition that they fail."""
+        try:
+            workspace = self._free.pop()
+        except IndexError:
+            workspace = Workspace(self._blueprint, self._tables, self._kernels)
+        key = self._key(values)
+        if key == workspace.key:
+            return workspace
+        outcome = workspace.plan(key if self._takes_symbols else _inputs(self._blueprint, values, is_exact=False))
+        if outcome == Outcome.OVERFLOW:
+            # Python's integers have no limit, so it can tell whether the call is really too large.
+            blueprint, value = blueprint_of(self.segment, self._offsets, takes_all=True), Evaluator(values)
+            workspace = Workspace(blueprint, np.array(blueprint.words, np.int64), self._kernels)
+            outcome = workspace.plan(_inputs(blueprint, values, is_exact=True))
+            workspace.shapes = [value.shape(tensor.shape) for tensor in self.segment.live_out]
+        else:
+            workspace.key, workspace.shapes = key, [tuple(workspace.words[each]) for each in self._extents]
+        if outcome == Outcome.TOO_LARGE:
+            raise MemoryError("this input needs more memory than any machine has")
+        workspace.failed = None if outcome == _DONE else self.segment.conditions[outcome]
+        return workspace
+
+    def run(
+        self,
+        values: Values,
+        places: Places,
+        arrays: Arrays,
+        stopwatch: Stopwatch | None,
+        outputs: Sequence[Any] | None = None,
+    ) -> Condition | DataCheck | None:
+        """`outputs` are the arrays of the `live_out` tensors, if the caller has them already."""
+        segment, workspace = self.segment, self.plan(values)
+        failed: Condition | DataCheck | None = workspace.failed
+        if failed is None:
+            addresses = []
+            for tensor in segment.live_in:
+                array = places[tensor]
+                addresses.append(NUMPY.address(array) if isinstance(array, np.ndarray) else array.data_ptr())
+            for k, tensor in enumerate(segment.live_out):
+                array = outputs[k] if outputs else self._arenas.output(arrays, workspace.shapes[k], tensor.dtype)
+                addresses.append(arrays.address(array))
+                if self._logs and tensor in self._logs:
+                    array[...] = NONE  # Until its kernel has run, there is nothing to undo.
+                places[tensor] = array
+            if segment.kernels and (flag := self._execute(workspace, addresses, values, stopwatch)) != _DONE:
+                failed = segment.first_check(flag)
+        # After an exception it may be in the middle of a call, and is dropped.
+        if workspace.key is not None:
+            self._free.append(workspace)
+        return failed
+
+    def _execute(self, workspace: Workspace, addresses: list[int], values: Values, stopwatch: Stopwatch | None) -> int:
+        words, run = workspace.words, self._planner.run
+        helpers = self._planner.pools.of(values[THREADS]) if words[IS_SHARED] else 0
+        patience = _PATIENCE_NANOSECONDS if threading.get_ident() == threading.main_thread().ident else NONE
+        arena = self._arenas.take(words[ARENA_BYTES]) if words[ARENA_BYTES] else None
+        try:
+            self._set_bases.pack_into(words, 8 * PATIENCE, patience, 0, arena[1] if arena else 0, helpers, *addresses)
+            if stopwatch is not None:
+                return self._execute_timed(workspace, Evaluator(values), stopwatch)
+            while (outcome := run(workspace.address)) == _PAUSED:
+                pass
+            return outcome  # type: ignore[no-any-return]
+        finally:
+            if arena:
+                self._arenas.give_back(arena)
+
+    def _execute_timed(self, workspace: Workspace, value: Evaluator, stopwatch: Stopwatch) -> int:
+        """The slices of a batch count as one run of a kernel."""
+        seconds: dict[int, float] = {}
+        workspace.words[PATIENCE], outcome = 0, _PAUSED
+        while outcome == _PAUSED:
+            start = time.perf_counter()
+            outcome = self._planner.run(workspace.address)
+            elapsed = time.perf_counter() - start
+            if (launch := workspace.words[LATEST]) != NONE:
+                seconds[launch] = seconds.get(launch, 0.0) + elapsed
+        for launch, total in seconds.items():
+            stopwatch(self.segment.kernels[launch], value, total)
+        return outcome
+
+
+def _inputs(blueprint: Blueprint, values: Values, is_exact: bool) -> list[int]:
+    """Unless it `is_exact`, a whole number that does not fit in a word is left as it is."""
+    value, words = Evaluator(values), []
+    for term, saturates in blueprint.inputs:
+        number = max(-(2**62), min(value(term), 2**62)) if saturates else value(term)
+        words.append(number if term.dtype is INDEX and not is_exact else as_word(number, term))
+    return words
