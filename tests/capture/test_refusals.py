@@ -64,17 +64,6 @@ def test_a_changed_argument_is_refused_and_the_callers_is_intact():
     assert len(history) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_torchscript_is_traced_through_its_python_or_refused():
-    @torch.jit.script
-    def mean(x):
-        return x.sum() / x.size(0)
-
-    assert_replays(lambda x: mean(x), (2,), (5,))
-    with pytest.raises(Unsupported, match="TorchScript"):
-        captured(torch.jit.script(nn.Linear(2, 2)), torch.ones(2))
-
-
 def test_a_missing_private_name_says_which_release_is_unsupported(monkeypatch):
     monkeypatch.setattr(private, "_missing", ["torch._C.Gone"])
     with pytest.raises(Unsupported, match=r"PyTorch 2\..* is not supported: it has no torch\._C\.Gone"):

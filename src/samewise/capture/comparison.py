@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 
 from samewise.calls.trees import Structure, flatten, leaf_names
+from samewise.capture import private
 from samewise.capture.symbols import example_of
+from samewise.capture.torchscript.values import named_tuple
 
 # Both sides run in PyTorch, but a library that knows that it is being compiled may choose another kernel.
 _TOLERANCES = {torch.float64: 1e-7, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -23,7 +25,16 @@ class Snapshot(NamedTuple):
 def snapshot(tree: Any) -> Snapshot:
     """The values in a tree as they are now, safe from later writes."""
     leaves, structure = flatten(tree, lambda value: isinstance(value, torch.Tensor | int | float))
-    return Snapshot([x.detach().clone() if isinstance(x, torch.Tensor) else example_of(x) for x in leaves], structure)
+    values = [x.detach().clone() if isinstance(x, torch.Tensor) else example_of(x) for x in leaves]
+    return Snapshot(values, _with_lasting_classes(structure))
+
+
+def _with_lasting_classes(structure: Structure) -> Structure:
+    """TorchScript makes a new class for each named tuple that it returns."""
+    cls = structure.cls
+    if structure.kind == "tuple" and cls.__module__ == private.SCRIPT_TUPLES:
+        cls = named_tuple(cls.__name__, cls._fields)
+    return structure._replace(cls=cls, children=tuple(map(_with_lasting_classes, structure.children)))
 
 
 def describe_difference(got: Snapshot, expected: Snapshot, name: str) -> str | None:

@@ -118,9 +118,7 @@ class OperatorMode(private.DispatchMode):
             return recorder.query("item", args[0]).pin()
         args, kwargs = self._redeem(signature.family, args, kwargs)
         if self._depth == 0 and family not in _CONSTRUCTORS:
-            recorder.refuse(
-                f"TorchScript or a C++ extension calls {signature.name}, with sizes that no trace can follow"
-            )
+            recorder.refuse(f"a C++ extension calls {signature.name}, with sizes that no trace can follow")
         if not torch.is_inference_mode_enabled():
             recorder.refuse("the model leaves inference mode")
         if signature.name in private.ITEM_OPERATORS:

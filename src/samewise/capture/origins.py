@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import linecache
 import os
@@ -48,6 +49,16 @@ def call_layer(layer: str, call: Callable[..., Any], args: tuple[Any, ...], kwar
     return call(*args, **kwargs)
 
 
+def call_in_script(instruction: Any, call: Callable[..., Any], *args: Any) -> Any:
+    """Marks the stack with an instruction of TorchScript, whose `origin` no frame of Python has."""
+    return call(*args)
+
+
+def _in_script(frame: FrameType, layer: str) -> Origin:
+    origin: Origin = frame.f_locals["instruction"].origin
+    return dataclasses.replace(origin, layer=".".join(filter(None, (layer, origin.layer))))
+
+
 class Locator:
     """Gives the origin of what is running now. Steps from one line and layer share one object."""
 
@@ -57,31 +68,38 @@ class Locator:
 
     def here(self) -> Origin:
         frame: FrameType | None = sys._getframe(1)
+        layer = self.layer
         while frame is not None and frame.f_code is not call_model.__code__:
             file = frame.f_code.co_filename
-            if not is_machinery(file):
-                key = (file, frame.f_lineno, self.layer)
+            if frame.f_code is call_in_script.__code__:
+                origin = _in_script(frame, self.layer)
+                layer = max(layer, origin.layer, key=len)
+                if origin.file:
+                    return dataclasses.replace(origin, layer=layer)
+            elif not is_machinery(file):
+                key = (file, frame.f_lineno, layer)
                 if key not in self._known:
-                    self._known[key] = _origin(frame, frame.f_lineno, self.layer)
+                    self._known[key] = _origin(frame, frame.f_lineno, layer)
                 return self._known[key]
             frame = frame.f_back
-        return Origin(layer=self.layer)
+        return Origin(layer=layer)
 
 
 def origin_of(error: BaseException) -> Origin | None:
     """Where in the model an error that came out of `capture` was raised."""
-    place: tuple[FrameType, int] | None = None
-    layer = ""
+    place = Origin()
+    layer = outer = ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         if frame.f_code is call_model.__code__:
-            place = None
+            place = Origin()
         elif frame.f_code is call_layer.__code__:
-            layer = frame.f_locals.get("layer", layer)
+            layer = outer = frame.f_locals.get("layer", layer)
+        elif frame.f_code is call_in_script.__code__ and "instruction" in frame.f_locals:
+            origin = _in_script(frame, outer)
+            place, layer = origin if origin.file else place, origin.layer
         elif not is_machinery(frame.f_code.co_filename):
-            place = frame, line
-    if place is None:
-        return Origin(layer=layer) if layer else None
-    return _origin(*place, layer)
+            place = _origin(frame, line, layer)
+    return dataclasses.replace(place, layer=layer) if place.file or layer else None
 
 
 def _origin(frame: FrameType, line: int | None, layer: str) -> Origin:

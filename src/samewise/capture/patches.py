@@ -24,6 +24,7 @@ from samewise.capture.origins import call_layer
 from samewise.capture.recorder import Recorder
 from samewise.capture.stand_ins import code_with_stand_ins
 from samewise.capture.survey import Survey
+from samewise.capture.torchscript.interpreter import Interpreter
 from samewise.errors import Unsupported
 
 FOREIGN_DRAW = "the model draws random numbers from Python or NumPy"
@@ -80,12 +81,18 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
                 function.__code__ = code
         rewritten = len(survey.functions)
 
+    def reach(value: object, name: str) -> None:
+        with private.unobserved():
+            survey.extend(value, name)
+        install_stand_ins()
+
+    def call_script(_: Any, script: object, /, *args: Any, **kwargs: Any) -> Any:
+        return interpreter.call(script, args, kwargs)
+
     def call_module(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         outer = locator.layer
         if survey.name_of(module) is None:
-            with private.unobserved():
-                survey.extend(module, f"{outer}.{type(module).__name__}".lstrip("."))
-            install_stand_ins()
+            reach(module, f"{outer}.{type(module).__name__}".lstrip("."))
         locator.layer = survey.name_of(module) or ""
         try:
             return call_layer(locator.layer, original, (module, *args), kwargs)
@@ -124,6 +131,7 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
     def refusing(reason: str) -> Callable[..., Any]:
         return lambda *_, **__: recorder.refuse(reason)
 
+    interpreter = Interpreter(survey, recorder, reach)
     with contextlib.ExitStack() as undo:
         install_stand_ins()
         undo.callback(survey.recall_escapes)
@@ -135,7 +143,8 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
             for name in _drawing_functions(generators):
                 swap(generators, name, refusing(FOREIGN_DRAW))
         swap(torch.nn.Module, "__call__", call_module)
-        swap(torch.ScriptFunction, "__call__", _call_script)
+        for kind in (torch.ScriptFunction, torch.ScriptMethod):
+            swap(kind, "__call__", call_script)
         swap(torch.compiler, "is_compiling", _is_compiling)
         swap(*private.CHECK, _check)
         swap(torch.nn.TransformerEncoder, "forward", fast_paths.encode)
@@ -156,6 +165,7 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
             yield
         finally:
             is_active = False  # A module that was imported meanwhile may have kept a replacement.
+    interpreter.close()
     if seeding.matters():
         raise Unsupported("the model sets the state of the random generator")
 
@@ -196,11 +206,6 @@ def _is_compiling(original: Any) -> bool:
         frame = frame.f_back
     functions = _TOLD_OF_COMPILING.get(frame.f_globals.get("__name__", ""), ())
     return functions is None or frame.f_code.co_name in functions or bool(original())
-
-
-def _call_script(original: Any, script: object, /, *args: Any, **kwargs: Any) -> Any:
-    python = private.python_behind(script)
-    return original(script, *args, **kwargs) if python is None else python(*args, **kwargs)
 
 
 def _has_substitute(_: Any, *operands: Any) -> bool:

@@ -49,6 +49,11 @@ _global_hooks = _find("torch.nn.modules.module", "_global_forward_hooks")
 is_autocast_on = _find("torch", "_C._is_any_autocast_enabled")
 assert_true = _find("torch", "_assert_async")
 without_function_modes = _find("torch", "_C.DisableTorchFunction")
+_ConcreteModuleType = _find("torch", "_C.ConcreteModuleType")
+drop_dead_code = _find("torch", "_C._jit_pass_dce")
+parse_schema = _find("torch", "_C.parse_schema")
+match_schema = _find("torch", "_C._check_schema_allow_fake_script_object")
+is_dispatched = _find("torch", "_C._dispatch_has_kernel")
 
 # `torch._check` and its kin all end here, and the first thing that this function does is to import SymPy.
 CHECK = (torch, "_check_with")
@@ -67,6 +72,8 @@ UPDATES_STATISTICS = {
 }
 # Modules whose Python functions may run with the function mode off, because they read no sizes.
 SIZE_BLIND_MODULES = ("torch", "torch._tensor", "torch.nn.init", "torch.amp.autocast_mode")
+# The module of the classes of TorchScript's named tuples.
+SCRIPT_TUPLES = "torch._jit_internal"
 # Methods and properties that hand out a tensor's memory.
 MEMORY_ACCESSORS = ("_typed_storage", "_cdata", "_base")
 
@@ -161,9 +168,34 @@ def set_size_method(name: str, method: object) -> None:
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.Size))
 
 
-def python_behind(script: object) -> Any:
-    """The Python function that `torch.jit.script` compiled, if PyTorch kept it."""
-    return getattr(script, "_torchdynamo_inline", None)
+def script_object_of(module: torch.jit.ScriptModule) -> Any:
+    """The module in C++."""
+    return module._c
+
+
+def address_of_script(script: Any) -> int:
+    """Of a script module's C++ object."""
+    return hash(script)
+
+
+def attributes_of_script(script: Any) -> list[str]:
+    """The names of a script module's attributes, weights and children. An object of another class shows none."""
+    if not isinstance(script, torch.ScriptModule):
+        return []
+    described = _ConcreteModuleType.from_jit_type(script._type())
+    return [*described.get_attributes(), *(name for name, _ in described.get_modules())]
+
+
+def method_of_script(script: Any, name: str) -> Any:
+    return script._get_method(name)
+
+
+def script_with(values: dict[str, int]) -> Any:
+    """A new script module in C++, with these attributes in this order."""
+    module = torch._C.ScriptModule("probe", torch._C.CompilationUnit(), False)  # type: ignore[call-arg]
+    for name, value in values.items():
+        module._register_attribute(name, torch.IntType.get(), value)  # type: ignore[attr-defined]
+    return module
 
 
 def own_tensors_and_children(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:

@@ -55,6 +55,7 @@ class Recorder:
     def __init__(self, name_of: Callable[[object], str | None], reachable: Sequence[torch.Tensor]) -> None:
         self.is_open = True
         self.has_drawn = False
+        self.in_script = False
         # The weights whose `requires_grad` Python has read, by their `id`.
         self.asked_for_gradients: dict[int, torch.Tensor] = {}
         self.inputs: list[Input] = []
@@ -214,12 +215,15 @@ class Recorder:
             self.refuse(f"an operator is given a {type(value).__name__}, which a trace cannot hold")
         return Named(type(value).__name__, str(value).removeprefix("torch."))
 
+    def _add(self, step: Step) -> None:
+        self.steps.append(dataclasses.replace(step, in_script=True) if self.in_script else step)
+
     def _attempt(self, step: Step, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs a step. If it raises, it stays in the trace, for the model may catch the error and go on."""
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            self.steps.append(dataclasses.replace(step, raised=type(error).__name__))
+            self._add(dataclasses.replace(step, raised=type(error).__name__))
             raise
 
     def _number(self, operator: str, function: Callable[..., Any], *operands: Any, reuse: bool = True) -> Node:
@@ -232,7 +236,7 @@ class Recorder:
         if isinstance(value, complex):
             self.refuse("a complex number leaves a tensor")
         slot = next(self._new_slots)
-        self.steps.append(Step(operator, arguments, (), (NumberExample(slot, value),), origin))
+        self._add(Step(operator, arguments, (), (NumberExample(slot, value),), origin))
         self._numbers[key] = Node(self, value, slot)
         return self._numbers[key]
 
@@ -253,19 +257,19 @@ class Recorder:
             return self.intercept_pin(node)
         if node.slot not in self._guarded:
             self._guarded.add(node.slot)
-            self.steps.append(Step("guard", (node.slot, node.value), (), (), self.locator.here()))
+            self._add(Step("guard", (node.slot, node.value), (), (), self.locator.here()))
         return node.value
 
     def note_rounding(self, floored: list[Any], rounded: list[Any]) -> None:
         """The `rounding` step."""
-        self.steps.append(Step("rounding", (self.refer(floored), self.refer(rounded)), (), (), self.locator.here()))
+        self._add(Step("rounding", (self.refer(floored), self.refer(rounded)), (), (), self.locator.here()))
 
     def make_tensor(self, numbers: list[Any], shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """The `tensor` step."""
         with private.unobserved():
             step = Step("tensor", (self.refer(numbers), shape), (), (), self.locator.here())
             tensor: torch.Tensor = self._attempt(step, build_tensor, _real(numbers), shape, dtype)
-            self.steps.append(dataclasses.replace(step, results=(self._add_computed(tensor, None),)))
+            self._add(dataclasses.replace(step, results=(self._add_computed(tensor, None),)))
         return tensor
 
     def apply(self, operator: Any, *args: Any, **kwargs: Any) -> Any:
@@ -291,7 +295,7 @@ class Recorder:
             operands = [x for x in flat(values) if isinstance(x, torch.Tensor)]
             examples: list[TensorExample | NumberExample | None] = []
             result = self._adopt(result, step, operands, written, examples)
-            self.steps.append(Step(step.operator, step.arguments, step.keywords, tuple(examples), step.origin, writes))
+            self._add(Step(step.operator, step.arguments, step.keywords, tuple(examples), step.origin, writes))
             if step.operator.startswith("aten.squeeze") or (step.operator == "aten.t.default" and self.squeezed):
                 self.squeezed.update(example.slot for example in examples if example is not None)
             if any(parameter.is_written and parameter.is_keyword for parameter in signature.parameters):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import keyword
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -58,14 +59,25 @@ def survey_of(model: Model, structure: Structure) -> Survey:
 def name_arguments(model: Model, structure: Structure) -> list[tuple[str, Structure]]:
     """Each argument of a call, with the name that the signature gives it."""
     positional, keywords = structure.children
-    try:
-        parameters = list(inspect.signature(getattr(model, "forward", model)).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
+    parameters = _parameters_of(getattr(model, "forward", model))
     names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
     names += [f"{rest}[{index}]" for index in range(len(positional.children))]
     return [*zip(names, positional.children, strict=False), *zip(keywords.detail, keywords.children, strict=True)]
+
+
+def _parameters_of(function: Model) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        script = getattr(function, "__wrapped__", function)
+    if not isinstance(script, torch.ScriptMethod | torch.ScriptFunction):
+        return []
+    schema: Any = script.schema
+    # The tracer makes up names such as `input.1`.
+    names = [each.name.partition(".")[0] for each in schema.arguments[isinstance(script, torch.ScriptMethod) :]]
+    is_usable = len(set(names)) == len(names) and all(x.isidentifier() and not keyword.iskeyword(x) for x in names)
+    return [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names if is_usable]
 
 
 def name_inputs(model: Model, structure: Structure) -> list[str]:

@@ -41,6 +41,7 @@ from samewise.capture.holders import (
 from samewise.capture.memoised import MEMOISED
 from samewise.capture.origins import is_installed, is_machinery
 from samewise.capture.symbols import is_symbolic
+from samewise.capture.torchscript.attributes import ScriptAttributes, WrapperAttributes
 
 # Python calls these without naming them.
 _IMPLICIT_METHODS = (
@@ -204,8 +205,10 @@ class Survey:
             self._enter_members(gc.get_referents(value), name, is_watched)
         elif issubclass(cls, type):
             self._visit_class(value)
-        elif cls is torch.ScriptFunction:
-            self._follow(private.python_behind(value), name, is_watched)
+        elif cls is torch.ScriptMethod:
+            self._follow(value.owner, name.rpartition(".")[0], is_watched)
+        elif issubclass(cls, torch.ScriptObject):
+            self._visit_script(ScriptAttributes(name, value))
         elif not issubclass(cls, ModuleType):
             self._visit_object(value, name, is_watched)
 
@@ -224,7 +227,8 @@ class Survey:
             if is_watched and hasattr(cls, "__next__") and not hasattr(cls, "fileno"):
                 self.iterators.append(name)
             return
-        for holder in attributes_of(value, name):
+        is_script = issubclass(cls, torch.jit.ScriptModule)
+        for holder in [WrapperAttributes(name, vars(value))] if is_script else attributes_of(value, name):
             if holder.identity not in self.holders:
                 self._enter(holder, is_watched)
         self._note(Class(name, value), is_watched)
@@ -238,6 +242,15 @@ class Survey:
             if isinstance(members, dict):
                 self._seen[id(members)] = members, name
                 self._enter(Attributes(name, members), True)
+        if isinstance(module, torch.jit.ScriptModule):
+            self._follow(private.script_object_of(module), name, True)
+            for key, child in module.named_children():
+                self._follow(child, f"{name}.{key}".lstrip("."), True)
+
+    def _visit_script(self, holder: ScriptAttributes) -> None:
+        if holder.identity not in self.holders:
+            for member, name in holder.members(self._note(holder, True)):
+                self._follow(member, name, True)
 
     def _visit_class(self, cls: type) -> None:
         for base in cls.__mro__[1:]:

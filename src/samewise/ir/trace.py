@@ -87,7 +87,8 @@ class Step:
     """One operator. Defaults are filled in: `arguments` has every positional one, `keywords` every other.
 
     `results` is flat, with None where PyTorch returned no tensor. `writes` are the arguments that the operator
-    changes. `raised` names the exception, if the operator raised one and the model caught it.
+    changes. `raised` names the exception, if the operator raised one and the model caught it. A step
+    `in_script` is part of TorchScript, which turns each error but a NotImplementedError into a RuntimeError.
     """
 
     operator: str
@@ -97,6 +98,7 @@ class Step:
     origin: Origin
     writes: tuple[Slot, ...] = ()
     raised: str | None = None
+    in_script: bool = False
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,8 @@ def _outline(recording: Recording) -> tuple[Any, ...]:
 
 def _effect(step: Step) -> tuple[Any, ...]:
     """All of a step but the example's sizes. As text, 1 is not 1.0, and 0.0 is not -0.0."""
-    return step.operator, repr((step.arguments, step.keywords)), step.writes, step.raised, *map(_kind, step.results)
+    operands = repr((step.arguments, step.keywords))
+    return step.operator, operands, step.writes, step.raised, step.in_script, *map(_kind, step.results)
 
 
 def _kind(result: TensorExample | NumberExample | None) -> Any:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import builtins
 import json
-from collections.abc import Hashable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,9 +26,19 @@ from samewise.saving.structures import read_structure, with_classes, write_struc
 from samewise.saving.traces import read_origin, read_trace, write_origin, write_trace
 
 DESCRIPTION = "samewise.description"
-ERRORS: Mapping[str, type[Exception]] = {
-    f"{stem}Error": getattr(builtins, f"{stem}Error")
-    for stem in ("Assertion", "Attribute", "Index", "Key", "NotImplemented", "Runtime", "Type", "Value", "ZeroDivision")
+SCRIPT_ERROR = "torch.jit.Error"
+_BUILTIN = ("Assertion", "Attribute", "Index", "Key", "NotImplemented", "Runtime", "Type", "Value", "ZeroDivision")
+
+
+def _script_error(message: str) -> Exception:
+    """What a `raise` in TorchScript gives. Without PyTorch, nobody can ask for that class."""
+    error: Exception = getattr(sys.modules.get("torch.jit"), "Error", RuntimeError)(message)
+    return error
+
+
+ERRORS: Mapping[str, Callable[[str], Exception]] = {
+    **{f"{stem}Error": getattr(builtins, f"{stem}Error") for stem in _BUILTIN},
+    SCRIPT_ERROR: _script_error,
 }
 
 

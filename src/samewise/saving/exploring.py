@@ -27,7 +27,7 @@ from samewise.model.live import NEEDS_GRADIENTS, LiveModel
 from samewise.model.recording import ModelRaised
 from samewise.runtime.variant import Variant
 from samewise.saving.container import Array
-from samewise.saving.contents import ERRORS, write_contents
+from samewise.saving.contents import ERRORS, SCRIPT_ERROR, write_contents
 from samewise.saving.snapshots import Snapshot
 
 _MOST_VARIANTS = 64
@@ -117,6 +117,8 @@ class _Explorer:
         except Unsupported:
             return None
         except ModelRaised as raised:
+            if isinstance(raised.error, torch.jit.Error):
+                return SCRIPT_ERROR
             return next((cls.__name__ for cls in type(raised.error).__mro__ if cls in ERRORS.values()), None)
         if variant.program.graph.fallbacks:
             return None

@@ -58,6 +58,7 @@ def _write_step(step: Step, origin: int) -> dict[str, Any]:
         "origin": origin,
         "writes": [slot.number for slot in step.writes],
         "raised": step.raised,
+        **({"script": True} if step.in_script else {}),
     }
 
 
@@ -138,7 +139,9 @@ class _Reader:
         )
 
     def step(self, value: Any) -> Step:
-        operator, arguments, keywords, results, origin, writes, raised = members(value, "a step", *_STEP)
+        in_script = type(value) is dict and value.get("script") is True
+        parts = members(value, "a step", *_STEP, *["script"] * in_script)
+        operator, arguments, keywords, results, origin, writes, raised = parts[: len(_STEP)]
         self._used.clear()
         arguments = tuple([self._argument(each) for each in typed(arguments, list, "arguments")])
         keywords = typed(keywords, dict, "keywords").items()
@@ -155,6 +158,7 @@ class _Reader:
             self._origins[count(origin, "an origin", len(self._origins))],
             writes,
             None if raised is None else _word(raised, "an error"),
+            in_script,
         )
 
     def _limit_exponent(self, operator: str, arguments: tuple[Argument, ...]) -> None:

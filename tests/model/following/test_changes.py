@@ -363,11 +363,3 @@ def test_saved_model_is_a_snapshot_of_that_moment():
         loaded, expected = pickle.loads(pickle.dumps(copy.copy(fast) if model.scale > 2 else fast)), model(*X)
         model.scale += 1
         torch.testing.assert_close(loaded(*X), expected)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_frozen_torchscript_falls_back():
-    model = torch.jit.freeze(torch.jit.script(nn.Linear(4, 2).eval()))
-    with pytest.warns(samewise.FallbackWarning, match="TorchScript"):
-        fast = samewise.compile(model, X)
-    torch.testing.assert_close(fast(*X), model(*X))

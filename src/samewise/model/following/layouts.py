@@ -17,6 +17,7 @@ import torch
 
 from samewise.capture import private
 from samewise.capture.holders import ABSENT, WHOLE, Cell, Class, Contents, Definition, Elements, Holder, Items, Members
+from samewise.capture.torchscript.attributes import ScriptAttributes
 from samewise.model.following.words import ALL_BITS, as_it_is, read
 
 Row: TypeAlias = "tuple[int, int, int]"
@@ -27,6 +28,8 @@ _IS_CPYTHON = sys.implementation.name == "cpython" and not sysconfig.get_config_
 _CLASS, _CELL_CONTENTS, _LENGTH, _LIST_ITEMS, _DICT_VERSION = 8, 16, 16, 24, 24
 # No `TensorImpl` is shorter.
 _TENSOR_WORDS = 20
+# The words of a script module in C++ at which its vector of attributes may start, and the bytes of one attribute.
+_SCRIPT_WORDS, _SLOT = 12, 16
 
 
 @functools.cache
@@ -75,6 +78,8 @@ def version_word(holder: Holder) -> int | None:
 def rows_of(holder: Holder, contents: Contents) -> list[Row] | None:
     """Rows that hold while the holder has the very objects of `contents`."""
     address = id(holder.owner)
+    if isinstance(holder, ScriptAttributes):
+        return _rows_of_script(holder, contents)
     if not _knows_objects() or WHOLE not in contents:
         return None
     value = contents[WHOLE]
@@ -91,6 +96,31 @@ def rows_of(holder: Holder, contents: Contents) -> list[Row] | None:
         members = [(items[2] + _WORD * k, ALL_BITS, id(member)) for k, member in enumerate(value)]
         return [(address + _LENGTH, ALL_BITS, len(value)), items, *members]
     return None
+
+
+@functools.cache
+def _script_layout() -> int | None:
+    """The offset in a script module of the vector of its attributes: where they start, then where they end."""
+    values = {"first": 0x5A3E, "second": 0x715E, "third": 0x0001}
+    probe = private.script_with(values)
+    address = private.address_of_script(probe)
+    for offset in range(0, _SCRIPT_WORDS * _WORD, _WORD):
+        start, end = read(address + offset), read(address + offset + _WORD)
+        if end - start == len(values) * _SLOT and start % _WORD == 0 and start > 1 << 16:
+            return offset if [read(slot) for slot in range(start, end, _SLOT)] == list(values.values()) else None
+    return None
+
+
+def _rows_of_script(holder: ScriptAttributes, contents: Contents) -> list[Row] | None:
+    """An attribute is a number or a pointer, then a tag. What lies in a container is watched apart, if it is read."""
+    if not isinstance(holder.owner, torch.ScriptModule):
+        return []
+    if holder.skipped or (offset := _script_layout()) is None:
+        return None
+    rows = [as_it_is(holder.address + offset), as_it_is(holder.address + offset + _WORD)]
+    for slot in range(rows[0][2], rows[1][2], _SLOT):
+        rows += [as_it_is(slot), (slot + _WORD, 0xFFFFFFFF, read(slot + _WORD) & 0xFFFFFFFF)]
+    return None if holder.changes(contents, holder.read()) else rows
 
 
 class _TensorLayout(NamedTuple):
