@@ -30,6 +30,19 @@ def linear():
     return nn.Linear(4, 3), (torch.randn(2, 4),)
 
 
+def masked():
+    def pool(ids, mask, gains):
+        return (table(ids) * mask[..., None]).sum(1) * gains
+
+    torch.manual_seed(0)
+    table = nn.Embedding(9, 3)
+    return pool, (torch.ones(1, 3, dtype=torch.int64), torch.ones(1, 3, dtype=torch.int64), torch.ones(3))
+
+
+def branching():
+    return (lambda x: x + 1 if len(x) > 4 else -x), (torch.ones(2),)
+
+
 def bare():
     return nn.Embedding(5, 2)
 """

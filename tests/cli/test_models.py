@@ -42,6 +42,29 @@ def test_a_file_of_torch_export(models, command):
     torch.testing.assert_close(samewise.load("m.samewise")(x), model(x), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_file_of_torchscript(models, command):
+    model, example = models["linear"]()
+    torch.jit.trace(model, example).save("M.TS")
+    assert "--input" in command("compile M.TS -o m.pt", 1)["error"]
+    command("compile M.TS --input 2x4 -o m.pt")
+    assert command("explain m.pt")["variants"][0]["inputs"][0]["name"] == "input"
+    x = torch.randn(7, 4)
+    torch.testing.assert_close(samewise.load("m.pt")(x), model(x))
+    torch.testing.assert_close(samewise.compile(Path("M.TS"), example, fallback=False)(x), model(x))
+    assert command("verify M.TS --input 2x4 --budget 0.5")["findings"] == []
+    torch.save(model.state_dict(), "weights.pt")
+    assert "weights and no code" in command("compile weights.pt --input 2x4 -o m.pt", 1)["error"]
+
+
+def test_an_exported_program_brings_its_example(models):
+    model, example = models["linear"]()
+    program = torch.export.export(model, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    fast, x = samewise.compile(program, fallback=False), torch.randn(7, 4)
+    torch.testing.assert_close(fast(x), model(x))
+    assert fast.variants == 1
+
+
 def test_timm(models, command):
     pytest.importorskip("timm")
     command("compile timm:test_resnet --untrained --input 1x3x32x32 -o m.samewise")
@@ -101,6 +124,13 @@ def test_bench(models, command):
     saved = command("bench m.samewise --seconds 0 --input 50x4")
     assert (saved["shapes"], saved["samewise"]["calls"], "eager" in saved) == ([[50, 4], [3]], 5, False)
     assert "takes x, scale" in command("bench m.samewise --input y=1x4", 1)["error"]
+
+
+def test_bench_resizes_the_inputs_that_must_agree(models, command):
+    command("compile models.py:masked -o m.samewise")
+    for model in ("m.samewise", "models.py:masked"):
+        for given in ("ids=8x5", "mask=8x5", "8x5"):
+            assert command(f"bench {model} --seconds 0 --input {given}")["shapes"] == [[8, 5], [8, 5], [3]]
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,50 @@ def test_bad_inputs_do_not_lose_the_others(models, command):
     check(np.load("out/good.npy"), models["linear"]()[0](torch.from_numpy(good)))
 
 
+def test_a_folder_with_names_in_upper_case(models, command):
+    command("compile models.py:linear -o m.samewise")
+    Path("in").mkdir()
+    assert "has no file" in command("run m.samewise in -o out", 1)["error"]
+    with Path("in/A.NPY").open("wb") as file:
+        np.save(file, x := rows(2))
+    for name in ("._A.NPY", "notes.txt"):
+        Path("in", name).write_text("no array")
+    assert command("run m.samewise in -o out")["results"] == [{"input": "in/A.NPY", "output": "out/A.NPY"}]
+    check(np.load("out/A.NPY"), models["linear"]()[0](torch.from_numpy(x)))
+
+
+def test_dtypes_are_cast_where_no_whole_number_changes(models, command):
+    command("compile models.py:masked -o m.samewise")
+    good = {"ids": np.int32([[1, 8]]), "mask": np.float64([[1, 0]]), "gains": np.float64([0.1, 1e30, np.nan])}
+    np.savez("good.npz", **good)
+    bad = {
+        "0.5 at [0, 1] would be 0": {"mask": np.float64([[1, 0.5]])},
+        "16777217 at [2]": {"gains": np.int32([1, 2, 2**24 + 1])},
+        "16777217.0 at [0]": {"gains": np.float64([2**24 + 1, 2, 3])},
+        "would be inf": {"gains": np.float64([0.5, 1e300, 3])},
+        "would be -1": {"ids": np.uint64([[1, 2**64 - 1]])},
+        "pixels": {"gains": np.uint8([1, 2, 3])},
+        "the model takes float32": {"gains": np.array(["1", "2", "3"])},
+    }
+    for number, change in enumerate(bad.values()):
+        np.savez(f"{number}.npz", **{**good, **change})
+    report = command(f"run m.samewise good.npz {' '.join(f'{k}.npz' for k in range(len(bad)))} -o out", 1)
+    assert report["results"][0]["notes"][::2] == ["cast ids from int32 to int64", "cast gains from float64 to float32"]
+    for says, entry in zip(bad, report["results"][1:], strict=True):
+        assert says in entry["error"]
+    expected = models["masked"]()[0](torch.tensor([[1, 8]]), torch.tensor([[1, 0]]), torch.tensor([0.1, 1e30, np.nan]))
+    torch.testing.assert_close(torch.from_numpy(np.load("out/good.npz")["result"]), expected, equal_nan=True)
+
+
+def test_a_batch_axis_is_added_only_when_asked_for(models, command):
+    command("compile models.py:linear -o m.samewise")
+    np.save("x.npy", x := rows(1)[0])
+    assert "pass --add-batch-axis" in command("run m.samewise x.npy -o out", 1)["results"][0]["error"]
+    report = command("run m.samewise x.npy -o out --add-batch-axis")
+    assert report["results"][0]["notes"] == ["added a batch axis to input"]
+    check(np.load("out/x.npy"), models["linear"]()[0](torch.from_numpy(x[None])))
+
+
 def test_results_replace_neither_inputs_nor_each_other(models, command):
     assert "would replace the input" in command("run m.samewise a.npy -o .", 1)["error"]
     assert "one name" in command("run m.samewise a/x.npy b/x.npy -o out", 1)["error"]

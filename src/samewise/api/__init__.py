@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from samewise.api.compiled import CompiledModel
-from samewise.calls.signatures import is_array
 from samewise.options import read_options
 from samewise.runtime.engine import Engine
 from samewise.saving.loaded import load_file
 
 
 def compile(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | str | os.PathLike[str],
     example_inputs: Sequence[Any] = (),
     *,
     example_kwargs: Mapping[str, Any] | None = None,
@@ -25,6 +24,9 @@ def compile(
     threads: int | None = None,
 ) -> CompiledModel:
     """Compiles a module or a function, for every size of its inputs.
+
+    It also takes TorchScript, an `ExportedProgram`, whose own example is the default, and the path of a file that
+    holds either. Such a file can run any code.
 
     The model is run on copies of the example, `model(*example_inputs, **example_kwargs)`; neither is changed. If
     PyTorch rejects the example, its error is raised. Each call then gives what the model would give at that moment.
@@ -37,18 +39,13 @@ def compile(
     """
     if importlib.util.find_spec("torch") is None:
         raise ModuleNotFoundError('compiling a model needs PyTorch: pip install "samewise[torch]"', name="torch")
-    if not callable(model):
-        raise TypeError(f"the model must be a module or a function, not {type(model).__name__}")
-    if is_array(example_inputs):
-        example_inputs = (example_inputs,)
-    if not isinstance(example_inputs, tuple | list):
-        cure = ": pass keywords as example_kwargs" if isinstance(example_inputs, Mapping) else ""
-        raise TypeError(f"example_inputs must be a tuple of arguments, not {type(example_inputs).__name__}{cure}")
+    from samewise.capture.archives import model_and_example
     from samewise.model.following.original import Original
     from samewise.model.live import LiveModel
 
+    model, args, kwargs = model_and_example(model, example_inputs, example_kwargs)
     live = LiveModel(Original(model), Engine(read_options(fallback=fallback, target=target, threads=threads)))
-    live.prepare(tuple(example_inputs), dict(example_kwargs or {}))
+    live.prepare(args, kwargs)
     return CompiledModel(live)
 
 

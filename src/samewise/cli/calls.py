@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,26 +19,35 @@ def recordings_of(model: CompiledModel) -> list[Recording]:
     return [variant.recording for variant in model._model.all_variants()]
 
 
-def call_with(model: CompiledModel, arrays: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Arrays go by the names that `explain` shows, or by position as `arr_0`, `arr_1`. A lone one needs no name."""
-    wanted: dict[str, None] = {}
-    for recording in recordings_of(model):
-        inputs = recording.trace.inputs
-        names = [each.name for each in inputs]
-        wanted[", ".join(names) or "no arrays"] = None
+def takers(recordings: Sequence[Recording], arrays: Mapping[str, Any]) -> list[tuple[Recording, list[str]]]:
+    """The recordings that have an input for each array, with the key of each input. Raises if there is none.
+
+    Arrays go by the names that `explain` shows, or by position as `arr_0`, `arr_1`. A lone one needs no name.
+    """
+    found, wanted = [], {}
+    for recording in recordings:
+        names = [each.name for each in recording.trace.inputs]
+        wanted[", ".join(names) or "no arrays"] = True
         keys = list(arrays) if len(arrays) == 1 else names
         keys = keys if set(keys) == set(arrays) else [f"arr_{position}" for position in range(len(names))]
         if set(keys) == set(arrays) and len(keys) == len(names):
-            leaves = [
-                arrays[key].item() if isinstance(each.example, NumberExample) else arrays[key]
-                for key, each in zip(keys, inputs, strict=True)
-            ]
-            for position, number in sorted(recording.fixed.items()):
-                leaves.insert(position, number)
-            args, kwargs = unflatten(with_classes(recording.signature[0]), leaves)
-            return args, kwargs
-    given = "one array" if len(arrays) == 1 else ", ".join(arrays) or "no arrays"
-    raise CommandError(f"the model takes {'; or '.join(wanted)}, and this has {given}")
+            found.append((recording, keys))
+    if not found:
+        given = "one array" if len(arrays) == 1 else ", ".join(arrays) or "no arrays"
+        raise CommandError(f"the model takes {'; or '.join(wanted)}, and this has {given}")
+    return found
+
+
+def call_with(model: CompiledModel, arrays: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    recording, keys = takers(recordings_of(model), arrays)[0]
+    leaves = [
+        arrays[key].item() if isinstance(each.example, NumberExample) else arrays[key]
+        for key, each in zip(keys, recording.trace.inputs, strict=True)
+    ]
+    for position, number in sorted(recording.fixed.items()):
+        leaves.insert(position, number)
+    args, kwargs = unflatten(with_classes(recording.signature[0]), leaves)
+    return args, kwargs
 
 
 def named_results(result: Any) -> dict[str, np.ndarray[Any, Any]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from samewise.api.compiled import CompiledModel
-from samewise.cli.files import Arrays, read_arrays
+from samewise.cli.files import Arrays
 from samewise.cli.reporting import CommandError, say
 
 Outcome: TypeAlias = "Arrays | BaseException"
@@ -22,7 +22,11 @@ _CALLS_PER_THREAD = 3
 
 
 def spread(
-    answer: Callable[[CompiledModel, Arrays], Arrays], model: CompiledModel, inputs: Sequence[Path], address: str
+    answer: Callable[[CompiledModel, Arrays], Arrays],
+    model: CompiledModel,
+    inputs: Sequence[Path],
+    read: Callable[[Path], Arrays],
+    address: str,
 ) -> Iterator[tuple[Path, Outcome]]:
     """The outcome of each input, as it arrives."""
     if importlib.util.find_spec("distributed") is None:
@@ -46,7 +50,7 @@ def spread(
             while waiting and len(running) < room:
                 path = waiting.popleft()
                 try:
-                    arrays = pickle.dumps(read_arrays(path))
+                    arrays = pickle.dumps(read(path))
                     future = client.submit(functools.partial.__call__, remote, arrays, pure=False)
                 except Exception as error:
                     yield path, error

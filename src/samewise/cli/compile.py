@@ -15,6 +15,7 @@ from samewise.cli.reporting import CommandError, Report, progress
 EXAMPLES = """\
 samewise compile model.py:build -o model.samewise
 samewise compile exported.pt2 -o model.samewise
+samewise compile scripted.pt --input 1x3x224x224 -o model.samewise
 samewise compile timm:resnet50 --input 8x3x256x256 -o resnet.samewise
 samewise compile hf:bert-base-uncased -o bert.samewise
 """

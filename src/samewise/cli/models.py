@@ -1,4 +1,4 @@
-"""MODEL: a PyTorch model with an example, from a Python file, a `torch.export` file, timm or Hugging Face."""
+"""MODEL: a PyTorch model with an example, from a Python file, an archive of PyTorch's, timm or Hugging Face."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from samewise.cli.reporting import CommandError, progress
 from samewise.cli.shapes import InputShape, filled
 from samewise.codegen.targets import GPU_TARGETS, TARGETS
 
-_KINDS = "file.py:function, a torch.export file (.pt2), timm:NAME or hf:NAME"
+_KINDS = "file.py:function, a TorchScript file (.pt), a torch.export file (.pt2), timm:NAME or hf:NAME"
+_ZIP_START = b"PK\x03\x04"
 
 
 @dataclass(frozen=True)
@@ -48,27 +49,53 @@ def add_engine_arguments(parser: argparse.ArgumentParser) -> None:
 
 def is_saved(name: str) -> bool:
     """Whether MODEL can only be a saved model."""
-    return not (name.startswith(("timm:", "hf:")) or name.endswith((".pt2", ".py")) or ".py:" in name)
+    return not (name.startswith(("timm:", "hf:")) or _is_python(name) or _is_archive(name))
+
+
+def _is_python(name: str) -> bool:
+    return name.endswith(".py") or ".py:" in name
+
+
+def _is_archive(name: str) -> bool:
+    """Whether it is one of PyTorch's files, which go by many names, or is meant to be one."""
+    path = Path(name)
+    is_named = path.suffix.lower() in (".pt", ".pt2", ".pth")
+    if not path.is_file():
+        return is_named
+    with path.open("rb") as file:
+        start = file.read(9)
+    # A saved model starts with the length of its header, and then with that header's JSON.
+    return start.startswith(_ZIP_START) or (is_named and start[8:] != b"{")
 
 
 def load_source(options: argparse.Namespace) -> Source:
     """The model that the arguments of `add_model_arguments` describe."""
+    return with_inputs(load_model(options), options)
+
+
+def load_model(options: argparse.Namespace) -> Source:
+    """MODEL with its own example, which may be empty."""
     name: str = options.model
     if is_saved(name):
         raise CommandError(f"MODEL must be {_KINDS}, and {name!r} is none of them")
     with progress(f"loading {name}"):
-        torch = _require("torch", '"samewise[torch]"')
+        _require("torch", '"samewise[torch]"')
         if name.startswith("timm:"):
-            source = _from_timm(name.removeprefix("timm:"), options.untrained)
-        elif name.startswith("hf:"):
-            source = _from_hugging_face(name.removeprefix("hf:"), options.untrained)
-        else:
-            source = _from_export(name) if name.endswith(".pt2") else _from_python(name)
+            return _from_timm(name.removeprefix("timm:"), options.untrained)
+        if name.startswith("hf:"):
+            return _from_hugging_face(name.removeprefix("hf:"), options.untrained)
+        return _from_python(name) if _is_python(name) else _source(name)
+
+
+def with_inputs(source: Source, options: argparse.Namespace) -> Source:
+    """The source with the example that `--input` describes, if it does."""
+    import torch
+
     if options.input:
         given = [(each.name, torch.from_numpy(each.array())) for each in options.input]
         return Source(source.model, tuple(x for key, x in given if not key), {key: x for key, x in given if key})
     if not source.args and not source.kwargs:
-        raise CommandError(f"{name} comes with no example: describe each argument, as in --input 1x3x224x224")
+        raise CommandError(f"{options.model} comes with no example: describe each argument, as in --input 1x3x224x224")
     return source
 
 
@@ -114,20 +141,16 @@ def _from_python(name: str) -> Source:
     if not callable(model) or len(example) > 1:
         raise CommandError(f"{name} must return the model, then a tuple of arguments, a dict of keywords, or both")
     args = example[0] if example else ()
-    return Source(model, tuple(args) if isinstance(args, tuple | list) else (args,), kwargs)
+    return _source(model, args if isinstance(args, tuple | list) else (args,), kwargs)
 
 
-def _from_export(name: str) -> Source:
-    import zipfile
+def _source(model: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Source:
+    from samewise.capture.archives import model_and_example
 
-    import torch
-
-    with Path(name).open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise CommandError(f"{name} is no file of torch.export")
-    program = torch.export.load(name)
-    args, kwargs = program.example_inputs or ((), {})
-    return Source(program.module(), tuple(args), dict(kwargs))
+    try:
+        return Source(*model_and_example(model, args, kwargs))
+    except ValueError as error:
+        raise CommandError(str(error)) from error
 
 
 def _from_timm(name: str, untrained: bool) -> Source:

@@ -12,7 +12,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from samewise.calls.signatures import is_array
 from samewise.verifying.report import Report
 
 # The packages that each engine needs beyond PyTorch. One that needs any has an extra of its own name.
@@ -28,7 +27,7 @@ ENGINES = {
 
 
 def verify(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | str | os.PathLike[str],
     example_inputs: Sequence[Any] = (),
     *,
     example_kwargs: Mapping[str, Any] | None = None,
@@ -54,18 +53,13 @@ def verify(
     _require(("torch", "cloudpickle"), "verifying a model", "torch")
     if isinstance(engine, str):
         _require(ENGINES[engine], f"the engine {engine}", engine)
-    if not callable(model):
-        raise TypeError(f"the model must be a module or a function, not {type(model).__name__}")
-    if is_array(example_inputs):
-        example_inputs = (example_inputs,)
-    if not isinstance(example_inputs, tuple | list):
-        raise TypeError(f"example_inputs must be a tuple of arguments, not {type(example_inputs).__name__}")
     if not (budget >= 0 and timeout > 0):
         raise ValueError(f"budget and timeout are positive numbers of seconds, not {budget} and {timeout}")
+    from samewise.capture.archives import model_and_example
     from samewise.verifying.search import search
     from samewise.verifying.subject import Subject
 
-    subject = Subject(model, tuple(example_inputs), dict(example_kwargs or {}))
+    subject = Subject(*model_and_example(model, example_inputs, example_kwargs))
     return search(subject, engine, sizes or {}, budget, timeout, seed, scripts)
 
 

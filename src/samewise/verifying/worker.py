@@ -41,11 +41,18 @@ class _Unreadable:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the name of each function's file, which cloudpickle drops. TorchScript reads the source from there."""
+    """Keeps the name of each function's file, which cloudpickle drops. TorchScript reads the source from there.
+
+    What is TorchScript already refuses to be pickled, and goes as its own archive.
+    """
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, torch.ScriptMethod):
+            return getattr, (value.owner, value.name)
+        if isinstance(value, torch.jit.ScriptModule | torch.ScriptModule | torch.ScriptFunction):
+            return torch.jit.load, (io.BytesIO(value.save_to_buffer()),)  # type: ignore[union-attr, call-arg]
         return super().reducer_override(value)
 
 
