@@ -235,9 +235,27 @@ class Emitter:
         elif uniform is not None:
             # Reading a harmless place costs less than a branch.
             pointer = f.select(uniform, pointer, self._blank(count * BYTES[kind]))
-        value = f.load(pointer, kind, count, mask)
+        if lanes is not None and mask is not lanes.active and pointer.lanes == 1 and self._lacks_masks(kind):
+            value = self._load_mostly_whole(pointer, kind, count, mask)
+        else:
+            value = f.load(pointer, kind, count, mask)
         value = f.like(value, kind, lanes.count) if lanes is not None else value
         return ~value.equals(0) if node.dtype is BOOL else value
+
+    def _lacks_masks(self, kind: str) -> bool:
+        """Whether LLVM makes a branch for each lane of a masked load."""
+        return BYTES[kind] < 4 and "avx512bw" not in self.frame.target.needs
+
+    def _load_mostly_whole(self, pointer: Register, kind: str, count: int, mask: Register | None) -> Register:
+        f = self.f
+        if mask is None:
+            return f.load(pointer, kind, count)
+        is_whole = f.call(f"llvm.vector.reduce.and.{mask.mangled}", [mask], "i1")
+        value = f.variable(0, kind, count)
+        for condition, own in ((is_whole, None), (~is_whole, mask)):
+            with f.when(condition):
+                value.set(f.load(pointer, kind, count, own))
+        return value.get()
 
     def _blank(self, size: int) -> Register:
         self.f.declarations[f"@blank{size} = private constant [{size} x i8] zeroinitializer, align 64"] = None

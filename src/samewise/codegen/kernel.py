@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from samewise.codegen.builder import Function, Register, module
@@ -35,6 +35,8 @@ class Context:
     target: Target
     orders: Mapping[Tensor, tuple[int, ...]]
     hint: Evaluator
+    # What `reuse.py` keeps of each form of node.
+    generated: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -20,6 +20,7 @@ from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Shape, Term, axes
 from samewise.ir.layout import Orders, channels_last, with_innermost
 from samewise.ir.rewriting import loads, substitute
+from samewise.ir.sizes import running_totals
 from samewise.ir.trace import Slot, Step
 
 AnyNode = TypeVar("AnyNode", bound="Node")
@@ -136,6 +137,42 @@ class Compute(Definition):
 
 
 @dataclass(frozen=True, eq=False)
+class Concatenation(Definition):
+    """Many `parts` one after another along `axis`. Each is a formula over its own shape, with one of `lengths` there.
+
+    A `Compute` would have to ask of each element which part it is in.
+    """
+
+    axis: int
+    lengths: Shape
+    parts: tuple[Term, ...]
+
+    FORMULAS = ("parts",)
+
+    @property
+    def loop_variables(self) -> Shape:
+        return tuple(each for piece in self.pieces() for each in piece.variables)
+
+    @property
+    def stored(self) -> tuple[Term, ...]:
+        return self.parts
+
+    def pieces(self) -> Iterator[Piece]:
+        before, after = self.output.shape[: self.axis], self.output.shape[self.axis + 1 :]
+        for start, length, part in zip(running_totals(self.lengths), self.lengths, self.parts, strict=False):
+            variables = axes((*before, length, *after))
+            yield Piece(tuple(v + start if k == self.axis else v for k, v in enumerate(variables)), variables, part)
+
+
+class Piece(NamedTuple):
+    """A box within a tensor: the element at `indices` is `value`, for each of `variables`, one to an axis."""
+
+    indices: Shape
+    variables: Shape
+    value: Term
+
+
+@dataclass(frozen=True, eq=False)
 class Update(Definition):
     """Scans, scatters and recurrences. The output starts as `initial`; then, for each of `axes(extents)` in order,
     `output[indices] = value` if `condition`. Those three may load the output as it then is. Steps that differ only
@@ -181,6 +218,23 @@ class Overwrite(Update):
     @property
     def whole_inputs(self) -> tuple[Tensor, ...]:
         return (self.previous, self.positions)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SetBits(Update):
+    """The `Update` that lists the positions of the set bits of the int64 `words`, as far as the output has room.
+
+    `ends` counts the bits up to and with each word. A kernel may work from those two, and skip the initial contents.
+    """
+
+    words: Tensor
+    ends: Tensor
+
+    WIDTH: ClassVar[int] = 64
+
+    @property
+    def whole_inputs(self) -> tuple[Tensor, ...]:
+        return (self.words, self.ends)
 
 
 @dataclass(frozen=True, eq=False)

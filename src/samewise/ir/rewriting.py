@@ -34,7 +34,7 @@ def walk(roots: Iterable[Term], enter: Callable[[Expr], bool] = lambda _: True) 
             seen.add(node)
             if enter(node):
                 stack.append((node, True))
-                stack.extend((arg, False) for arg in reversed(node.args))
+                stack += [(arg, False) for arg in node.args[::-1] if type(arg) is Expr]
 
 
 def loads(*roots: Term) -> list[Expr]:

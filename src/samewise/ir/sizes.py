@@ -6,8 +6,9 @@ cancels. Division by zero is never evaluated where it matters: a check comes fir
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from samewise.ir import expr as ir
@@ -15,6 +16,8 @@ from samewise.ir.dtypes import BOOL, INDEX
 
 Factors: TypeAlias = "tuple[ir.Expr, ...]"
 Monomial: TypeAlias = "tuple[int, Factors]"
+
+_GROUP = 4
 
 
 def terms(x: ir.Term) -> tuple[dict[ir.Expr, int], int]:
@@ -52,6 +55,20 @@ def combine(scaled: Iterable[tuple[int, ir.Term]], constant: int = 0) -> ir.Term
         else:
             parts[x] = parts.get(x, 0) + scale
     return from_terms(parts, constant)
+
+
+def running_totals(lengths: Sequence[ir.Term]) -> list[ir.Term]:
+    """0, and the sum up to each of some sizes. Sums of many symbols are nested, so that each has few terms."""
+    if len(lengths) <= _GROUP:
+        return list(itertools.accumulate(lengths, initial=0))
+    groups = [running_totals(lengths[k : k + _GROUP]) for k in range(0, len(lengths), _GROUP)]
+    starts = running_totals([_sealed(group[-1]) for group in groups])
+    return [start + part for start, group in zip(starts, groups, strict=False) for part in group[:-1]] + starts[-1:]
+
+
+def _sealed(size: ir.Term) -> ir.Term:
+    """The same size as one term, which no sum takes apart."""
+    return ir.make("maximum", INDEX, (0, size), None, max(size.low, 0), size.high) if len(terms(size)[0]) > 2 else size
 
 
 def multiply(a: ir.Term, b: ir.Term) -> ir.Term:
@@ -134,6 +151,9 @@ def mod(a: ir.Term, d: ir.Term) -> ir.Term:
 
 def extreme(op: str, a: ir.Term, b: ir.Term) -> ir.Term:
     """`op` is "minimum" or "maximum"."""
+    for small, large in ((a, b), (b, a)):
+        if ir.highest(small) <= ir.lowest(large):
+            return small if op == "minimum" else large
     for small, large in ((a, b), (b, a)):
         if bounds.never_negative(large - small):
             return small if op == "minimum" else large

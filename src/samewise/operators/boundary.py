@@ -40,6 +40,7 @@ class Boundary:
         self.values: list[Value | Term] = []
         self._externals: dict[External, Value] = {}
         self._inputs = trace.inputs
+        self._names: set[str] = set()
         for position, each in enumerate(trace.inputs):
             group = next((group for group in groups if position in group), (position,))
             self.values.append(self._argument(position, each, group))
@@ -98,8 +99,8 @@ class Boundary:
 
     def _argument(self, position: int, given: Input, group: tuple[int, ...]) -> Value | Term:
         example = given.example
-        names = [argument.name for argument in self.arguments]
-        name = given.name.replace("#", "") + (f"'{position}" if given.name in names else "")
+        name = given.name.replace("#", "") + (f"'{position}" if given.name in self._names else "")
+        self._names.add(name)
         if isinstance(example, NumberExample):
             kind = dtype_of(example.value)
             number = symbol(name, kind, -(2**63), 2**63 - 1) if kind is INDEX else symbol(name, kind)

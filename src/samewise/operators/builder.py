@@ -21,6 +21,9 @@ from samewise.operators.values import Contents, Storage, Value, of_tensor, whole
 
 Objection = Callable[[Node], "str | None"]
 
+# From then on, an attempt goes to the end and learns all that it can: each of a thousand inputs may bring a fact.
+_MOST_EARLY_RESTARTS = 12
+
 
 class Restart(Exception):
     """Something was learnt that lowering should have known from the first step."""
@@ -37,6 +40,7 @@ class Knowledge:
     facts: dict[Expr, Term] = field(default_factory=dict)
     premises: list[Condition] = field(default_factory=list)
     state: set[int] = field(default_factory=set)
+    restarts: int = 0
 
     def resolve(self, term: Term) -> Term:
         while term in self.facts:
@@ -56,14 +60,17 @@ class Builder:
         self.constants: dict[Tensor, np.ndarray[Any, Any]] = {}
         self.example: dict[Expr, Any] = {}
         self.hint = Evaluator({})
-        self.known: set[Term] = {True, *(premise.holds for premise in knowledge.premises)}
+        # In the order in which they became known.
+        self.known: dict[Term, None] = dict.fromkeys([True, *(premise.holds for premise in knowledge.premises)])
         self.zero_padded: dict[Contents, tuple[Value, Shape, Shape]] = {}
         self.computed: dict[tuple[Shape, Term], Compute] = {}
         self.selections: dict[tuple[Shape, Term, int], Value] = {}
         self.roundings: list[tuple[Shape, Shape, Origin]] = []
         self.is_cut = False
         self.blind_squeezes: set[int] = set()
+        self.is_outdated = False
         self._tensors = 0
+        self._searched = len(self.nodes)
 
     def tensor(self, dtype: DType, shape: Shape, low: Any = None, high: Any = None) -> Tensor:
         self._tensors += 1
@@ -93,7 +100,7 @@ class Builder:
             return
         self.nodes.append(condition)
         parts = parts_of("and", condition.holds)
-        self.known.update((condition.holds, *parts))
+        self.known.update(dict.fromkeys([condition.holds, *parts]))
         if self.is_cut:
             return
         facts = self.knowledge.facts
@@ -102,8 +109,23 @@ class Builder:
             if pinned not in facts and self.knowledge.resolve(value) is not pinned:
                 facts[pinned] = value
         if len(facts) > count:
-            self.knowledge.premises = [node for node in self.nodes if isinstance(node, Condition)]
+            self.knowledge.premises += [node for node in self.nodes[self._searched :] if isinstance(node, Condition)]
+            self._searched = len(self.nodes)
+            self.restart()
+
+    def restart(self) -> None:
+        """Has lowering start again with what is now known: at once, or when this attempt ends."""
+        self.is_outdated = True
+        if self.knowledge.restarts < _MOST_EARLY_RESTARTS:
             raise Restart
+
+    def forget(self, nodes: int, known: int) -> None:
+        """Goes back to when there were that many nodes and known conditions."""
+        del self.nodes[nodes:]
+        while len(self.known) > known:
+            self.known.popitem()
+        self.computed.clear()
+        self.selections.clear()
 
 
 def _pinned(condition: Expr) -> tuple[Expr, Term] | None:

@@ -46,12 +46,17 @@ def lower(
     """
     knowledge = Knowledge(state={len(trace.inputs) + index for index in state})
     while True:
+        builder = Builder(knowledge, general, objection_to)
         try:
-            return _Lowering(trace, Builder(knowledge, general, objection_to)).run(weights, groups, stop)
-        except Restart:
-            continue
+            graph = _Lowering(trace, builder).run(weights, groups, stop)
+            if not builder.is_outdated:
+                return graph
+        except (Restart, Unsupported):
+            if not builder.is_outdated:
+                raise
         except RecursionError:
             raise Unsupported("a tensor is a view of a view, hundreds of times over") from None
+        knowledge.restarts += 1
 
 
 def slots_in(argument: Any) -> Iterator[Slot]:
@@ -133,7 +138,7 @@ class _Lowering:
 
     def _step(self, op: Call) -> None:
         builder, step = self.builder, op.step
-        before = len(builder.nodes), set(builder.known) if step.operator not in python.STEPS else builder.known
+        before = len(builder.nodes), len(builder.known)
         try:
             self._lower(op)
         except RaisedAsTraced:
@@ -145,10 +150,7 @@ class _Lowering:
             why = error.reason if isinstance(error, Unsupported) else f"{op.name} {FAULTY_RULE}: {error!r}"
             if step.operator in python.STEPS or step.raised:
                 raise Unsupported(why, step.origin) from error
-            del builder.nodes[before[0] :]
-            builder.known = before[1]
-            builder.computed.clear()
-            builder.selections.clear()
+            builder.forget(*before)
             self._fall_back(op, why, error)
 
     def _lower(self, op: Call) -> None:
@@ -221,7 +223,7 @@ class _Lowering:
         position, state = target.storage.position, self.builder.knowledge.state
         if position is not None and position >= len(self.trace.inputs) and position not in state:
             state.add(position)
-            raise Restart
+            self.builder.restart()
         aliasing.write(op, target, source)
 
     def _fall_back(self, op: Call, why: str, cause: Exception) -> None:

@@ -9,17 +9,21 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from samewise.ir.elements import Tensor, load, masked
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term, axes, variables_of
-from samewise.ir.graph import Attention, Compute, Graph, MatMul, Node, Update
-from samewise.ir.rewriting import loads, reductions, replace_loads, walk
+from samewise.ir.graph import Attention, Compute, Concatenation, Graph, MatMul, Node, Update
+from samewise.ir.rewriting import loads, rebuild, reductions, replace_loads, walk
 from samewise.passes.constants import constant_tensors
 
 # The operations in one formula. A longer chain saves no traffic worth having, and LLVM's time grows faster than it.
 _LARGEST_FORMULA = 400
 _LARGEST_FREE_FORMULA = 12
+_LARGEST_LAYER = 24
+_ENDS = ("load", "reduce")
 
 
 def fuse(graph: Graph, is_shared_by_rows: bool = False) -> Graph:
@@ -27,6 +31,7 @@ def fuse(graph: Graph, is_shared_by_rows: bool = False) -> Graph:
     hint, constants = Evaluator(graph.example), constant_tensors(graph)
     nodes: dict[int, Node] = dict(enumerate(graph.nodes))
     whole = {*graph.escaping, *(tensor for node in graph.nodes for tensor in node.whole_inputs)}
+    whole.update(tensor for node in graph.nodes if isinstance(node, Concatenation) for tensor in node.inputs)
     readers: dict[Tensor, set[int]] = defaultdict(set)
     for position in reversed(range(len(nodes))):
         producer, places = nodes[position], [position]
@@ -42,7 +47,57 @@ def fuse(graph: Graph, is_shared_by_rows: bool = False) -> Graph:
                 places = list(consumers)
         for tensor in producer.inputs:
             readers[tensor].update(places)
-    return dataclasses.replace(graph, nodes=tuple(nodes.values()))
+    return dataclasses.replace(graph, nodes=tuple(map(_finished, nodes.values())))
+
+
+@dataclass(frozen=True, eq=False)
+class _Growing(Compute):
+    """A long formula whose settled operations are set aside, so that they are not built again for each new one.
+
+    It is `body`, once the loads of each of `layers` have been replaced by the formulas of the next, and those of the
+    last by the `tips`. `settled` counts the operations outside the tips.
+    """
+
+    layers: tuple[_Layer, ...]
+    tips: tuple[Term, ...]
+    settled: int
+
+    FORMULAS = ("tips",)
+
+
+class _Layer(NamedTuple):
+    """`ends` are the outermost loads and reductions of `formulas`."""
+
+    formulas: list[Term]
+    ends: tuple[Expr, ...]
+
+
+def _set_aside(node: Node) -> Node:
+    if not isinstance(node, Compute) or (size := _size(*node.formulas)) <= _LARGEST_LAYER:
+        return node
+    reading = walk(node.formulas, lambda each: each.reads and each.op not in _ENDS)
+    operands = [*node.formulas, *(operand for each in reading for operand in each.args)]
+    ends = tuple(dict.fromkeys(each for each in operands if isinstance(each, Expr) and each.op in _ENDS))
+    if (settled := size - _size(*ends)) <= _LARGEST_LAYER:
+        return node
+    layers = (*(node.layers if isinstance(node, _Growing) else ()), _Layer(node.formulas, ends))
+    return _Growing(node.output, node.body, layers, ends, _settled(node) + settled, origins=node.origins)
+
+
+def _settled(node: Node) -> int:
+    return node.settled if isinstance(node, _Growing) else 0
+
+
+def _finished(node: Node) -> Node:
+    if not isinstance(node, _Growing):
+        return node
+    formulas = list(node.tips)
+    for layer in reversed(node.layers):
+        done: dict[Term, Term] = dict(zip(layer.ends, formulas, strict=True))
+        for each in walk(layer.formulas, lambda each: each.reads and each.op not in _ENDS):
+            done[each] = rebuild(each, tuple(done.get(operand, operand) for operand in each.args))
+        formulas = [done.get(formula, formula) for formula in layer.formulas]
+    return Compute(node.output, formulas[0], origins=node.origins)
 
 
 def _inlined(producer: Compute, consumer: Node) -> Node:
@@ -50,7 +105,7 @@ def _inlined(producer: Compute, consumer: Node) -> Node:
         return masked(producer.at(indices), mask) if tensor is producer.output else load(tensor, indices, mask)
 
     origins = tuple(dict.fromkeys(producer.origins + consumer.origins))
-    return consumer.rewritten(lambda formula: replace_loads(formula, element), origins=origins)
+    return _set_aside(consumer.rewritten(lambda formula: replace_loads(formula, element), origins=origins))
 
 
 def _pays(producer: Compute, consumers: list[Node], hint: Evaluator) -> bool:
@@ -64,7 +119,8 @@ def _pays(producer: Compute, consumers: list[Node], hint: Evaluator) -> bool:
     if len(uses) != 1:
         return not uses
     ((consumer, use),) = uses
-    if not _takes_any_formula(consumer, use, is_free) or _size(body, *consumer.formulas) > _LARGEST_FORMULA:
+    size = _settled(consumer) + _size(body, *consumer.formulas)
+    if not _takes_any_formula(consumer, use, is_free) or size > _LARGEST_FORMULA:
         return False
     own = {each for each in axes(output.shape) if isinstance(each, Expr)}
     theirs = _loop_variables(consumer, use)
@@ -90,14 +146,14 @@ def _feeds_rows(producer: Compute, consumers: list[Node]) -> bool:
     if len(consumers) != 1 or not isinstance(consumer := consumers[0], Compute) or reductions(producer.body):
         return False
     uses = [each for each in consumer.loads if each.detail is producer.output]
-    passes, own = reductions(consumer.body), set(axes(consumer.output.shape)) - {0}
+    passes, own = reductions(*consumer.formulas), set(axes(consumer.output.shape)) - {0}
 
     def is_once_for_each_element(use: Expr) -> bool:
         indices = [index for index in use.args[1:] if index != 0]
         loops = [own, *({*each.variables, *each.detail[1]} for each in passes)]
         return use.args[0] is True and len(indices) == len(use.variables) and set(indices) in loops
 
-    is_small = len(uses) * _size(producer.body) + _size(consumer.body) <= _LARGEST_FORMULA
+    is_small = len(uses) * _size(producer.body) + _settled(consumer) + _size(*consumer.formulas) <= _LARGEST_FORMULA
     return 1 < len(uses) <= len(passes) + 1 and is_small and all(map(is_once_for_each_element, uses))
 
 

@@ -24,6 +24,7 @@ from samewise.ir.expr import Expr, Shape, Term, dtype_of, highest, lowest, varie
 from samewise.ir.graph import (
     Attention,
     Compute,
+    Concatenation,
     Condition,
     Convolution,
     DataCheck,
@@ -101,7 +102,8 @@ class _Confiner:
         elif isinstance(node, Read | DataCheck):
             _expect(node.inputs[0].shape == (), "a number is read from a tensor with axes")
         else:
-            _expect(isinstance(node, Compute | Update | MatMul | Attention | Convolution | Sort), "an unknown node")
+            kinds = Compute | Concatenation | Update | MatMul | Attention | Convolution | Sort
+            _expect(isinstance(node, kinds), "an unknown node")
             _expect(len(node.outputs[0].shape) <= limits.RANK, f"a tensor has more than {limits.RANK} axes")
             node = self._confined(node)
             self._ranges.define(node)
@@ -117,6 +119,9 @@ class _Confiner:
             self._insist(fits, "sorts more elements than there are")
         else:
             self._require_no_wrapping(node)
+        if isinstance(node, Concatenation):
+            fits = equal(sizes.running_totals(node.lengths)[-1], node.output.shape[node.axis])
+            self._insist(all_of(fits, *(length >= 0 for length in node.lengths)), "joins parts that do not fit")
         if isinstance(node, Update):
             _expect(len(node.indices) == len(node.output.shape), "a store has the wrong number of indices")
             if (missing := self._unproved(node.output.shape, node.indices, node.condition)) is not True:

@@ -3,24 +3,37 @@
 from __future__ import annotations
 
 from samewise.codegen.kernel import Context, Kernel
+from samewise.codegen.reuse import reusing
 from samewise.cpu.kernels.attention import attention_kernel
 from samewise.cpu.kernels.depthwise import depthwise_kernel
-from samewise.cpu.kernels.loops import compute_kernels, update_kernels
+from samewise.cpu.kernels.loops import compute_kernels, concatenation_kernels, update_kernels
 from samewise.cpu.kernels.product import product_kernel
+from samewise.cpu.kernels.scans import scan_kernel
+from samewise.cpu.kernels.set_bits import set_bits_kernel
 from samewise.cpu.kernels.sorting import sort_kernel
 from samewise.cpu.kernels.winograd import winograd_kernel
-from samewise.ir.graph import Attention, Compute, Node, Sort, Update
+from samewise.ir.graph import Attention, Compute, Concatenation, Node, SetBits, Sort, Update
+from samewise.ir.scans import Scan
 from samewise.ir.tiled import Depthwise, Product, Winograd
 
 
 def kernels_for(node: Node, context: Context) -> list[Kernel]:
     if all(0 in output.shape for output in node.outputs):
         return []
+    # A concatenation is one of a kind, and has too many formulas to be worth comparing.
+    return concatenation_kernels(node, context) if isinstance(node, Concatenation) else reusing(_anew, node, context)
+
+
+def _anew(node: Node, context: Context) -> list[Kernel]:
     match node:
         case Compute():
             return compute_kernels(node, context)
+        case SetBits():
+            return [set_bits_kernel(node, context)]
         case Update():
             return update_kernels(node, context)
+        case Scan():
+            return [scan_kernel(node, context)]
         case Sort():
             return [sort_kernel(node, context)]
         case Product():

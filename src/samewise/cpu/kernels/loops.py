@@ -1,10 +1,10 @@
-"""The kernels of `Compute` and `Update`: a nest of loops around one store."""
+"""The kernels of `Compute`, `Concatenation` and `Update`: a nest of loops around one store."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from samewise.codegen.emitter import Emitter, Lanes
 from samewise.codegen.kernel import Context, Frame, Kernel
@@ -14,7 +14,7 @@ from samewise.cpu.kernels.transposing import transposing_kernel
 from samewise.ir import sizes
 from samewise.ir.elements import Tensor, masked
 from samewise.ir.expr import Expr, Shape, Term, axes, variable, variables_of
-from samewise.ir.graph import Compute, Node, Update
+from samewise.ir.graph import Compute, Concatenation, Node, Piece, Update
 from samewise.ir.layout import merge_axes, order_of
 from samewise.ir.rewriting import loads, reductions, substitute, walk
 
@@ -25,6 +25,10 @@ _MOST_PIECES = 64
 
 def compute_kernels(node: Compute, context: Context) -> list[Kernel]:
     return _fill(node, node.output, node.body, context)
+
+
+def concatenation_kernels(node: Concatenation, context: Context) -> list[Kernel]:
+    return _fill_pieces(node, node.output, node.pieces(), context)
 
 
 def update_kernels(node: Update, context: Context) -> list[Kernel]:
@@ -56,8 +60,12 @@ def update_kernels(node: Update, context: Context) -> list[Kernel]:
 
 
 def _fill(node: Node, output: Tensor, body: Term, context: Context) -> list[Kernel]:
+    return _fill_pieces(node, output, _pieces(axes(output.shape), body), context)
+
+
+def _fill_pieces(node: Node, output: Tensor, pieces: Iterable[Piece], context: Context) -> list[Kernel]:
     kernels = []
-    for indices, variables, piece in _pieces(axes(output.shape), body):
+    for indices, variables, piece in pieces:
         frame = Frame(context)
         ordered = [variables[k] for k in order_of(output, context.orders) if isinstance(variables[k], Expr)]
         merged, terms = merge_axes(ordered, [frame.address(output, indices), frame.flattened(piece)])
@@ -70,7 +78,7 @@ def _fill(node: Node, output: Tensor, body: Term, context: Context) -> list[Kern
     return kernels
 
 
-def _pieces(variables: Shape, body: Term) -> Iterator[tuple[Shape, Shape, Term]]:
+def _pieces(variables: Shape, body: Term) -> Iterator[Piece]:
     """Cuts a concatenation where it changes from one source to the next, so that no piece needs a mask."""
     cuts: dict[Expr, set[int]] = {}
     for node in walk(each.args[0] for each in loads(body)):
@@ -81,12 +89,12 @@ def _pieces(variables: Shape, body: Term) -> Iterator[tuple[Shape, Shape, Term]]
                 cuts.setdefault(axis, {0, axis.extent}).add(-constant if sign > 0 else constant + 1)
     along = max(cuts, key=lambda each: len(cuts[each]), default=None)
     if along is None or len(cuts[along]) > _MOST_PIECES or reductions(body):
-        yield variables, variables, body
+        yield Piece(variables, variables, body)
         return
     for start, end in itertools.pairwise(sorted(cuts[along])):
         within = variable(end - start)
         indices = tuple(start + within if each is along else each for each in variables)
-        yield (
+        yield Piece(
             indices,
             tuple(within if each is along else each for each in variables),
             substitute(body, {along: start + within}),

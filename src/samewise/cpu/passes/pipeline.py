@@ -11,6 +11,7 @@ from samewise.ir.graph import Graph
 from samewise.passes import run_passes
 from samewise.passes.choose_layouts import choose_layouts
 from samewise.passes.fuse import fuse
+from samewise.passes.fuse_scans import fuse_scans
 from samewise.passes.pack_tables import pack_tables
 from samewise.passes.prune import prune
 from samewise.passes.split_totals import split_totals
@@ -27,6 +28,7 @@ def optimise(graph: Graph, target: Target, inspect: Callable[[str, Graph], None]
         "choose_layouts": choose_layouts,
         "transpose_gathered": transpose_gathered,
         "choose_kernels": functools.partial(choose_kernels, target=target),
+        "fuse_scans": fuse_scans,
         "prune_again": prune,
     }
     return run_passes(graph, passes, inspect)

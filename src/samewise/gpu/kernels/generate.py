@@ -5,13 +5,13 @@ from __future__ import annotations
 from samewise.codegen.kernel import Kernel
 from samewise.gpu.kernels.kernel import Context
 from samewise.gpu.kernels.libraries import attention_call, convolution_call, gemm_call
-from samewise.gpu.kernels.loops import fill_kernels
+from samewise.gpu.kernels.loops import fill_kernels, piece_kernels
 from samewise.gpu.kernels.sorting import sort_kernel
 from samewise.gpu.kernels.updates import steps_kernel
 from samewise.gpu.nodes import Gemm
 from samewise.gpu.passes.assume_small import conditions_for_small
 from samewise.ir.evaluation import Evaluator
-from samewise.ir.graph import Attention, Compute, Convolution, Definition, Graph, Sort, Update
+from samewise.ir.graph import Attention, Compute, Concatenation, Convolution, Definition, Graph, Sort, Update
 from samewise.passes.constants import constant_tensors
 
 
@@ -31,6 +31,8 @@ def _kernels_for(node: Definition, context: Context) -> list[Kernel]:
     match node:
         case Compute():
             return [*fill_kernels(node, node.output, node.body, context)]
+        case Concatenation():
+            return [kernel for piece in node.pieces() for kernel in piece_kernels(node, node.output, piece, context)]
         case Update():
             steps = [] if 0 in node.extents else [steps_kernel(node, context)]
             return [*fill_kernels(node, node.output, node.initial, context), *steps]

@@ -22,17 +22,22 @@ from samewise.gpu.kernels.kernel import WARP, Context, Frame, Launch
 from samewise.gpu.nodes import is_long
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, axes
-from samewise.ir.graph import Node
+from samewise.ir.graph import Node, Piece
 from samewise.ir.layout import merge_axes, order_of, stride_along
 from samewise.ir.rewriting import loads, reductions
 from samewise.ir.scalars import equal, maximum, minimum, select
 
 
 def fill_kernels(node: Node, output: Tensor, body: Term, context: Context) -> list[Launch]:
+    return piece_kernels(node, output, Piece(axes(output.shape), axes(output.shape), body), context)
+
+
+def piece_kernels(node: Node, output: Tensor, piece: Piece, context: Context) -> list[Launch]:
     def begin() -> tuple[Emitter, list[Expr], list[Term]]:
-        frame, indices = Frame(context), axes(output.shape)
-        ordered = [indices[k] for k in order_of(output, context.orders) if isinstance(indices[k], Expr)]
-        return Emitter(frame), *merge_axes(ordered, [frame.address(output, indices), frame.flattened(body)])
+        frame = Frame(context)
+        ordered = [each for k in order_of(output, context.orders) if isinstance(each := piece.variables[k], Expr)]
+        terms = [frame.address(output, piece.indices), frame.flattened(piece.value)]
+        return Emitter(frame), *merge_axes(ordered, terms)
 
     emit, variables, terms = begin()
     if shared_reductions(terms, variables):

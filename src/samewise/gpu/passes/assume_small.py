@@ -9,7 +9,7 @@ import dataclasses
 import math
 
 from samewise.ir.expr import Term
-from samewise.ir.graph import Compute, Condition, Failure, Graph, Node, Reason, Sort, Update
+from samewise.ir.graph import Compute, Concatenation, Condition, Failure, Graph, Node, Reason, Sort, Update
 from samewise.ir.rewriting import reductions
 
 # This leaves room for a thread to count some way past the end.
@@ -29,7 +29,7 @@ def assume_small(graph: Graph) -> Graph:
     nodes: list[Node] = []
     known: set[Term] = {True}
     for node in graph.nodes:
-        conditions = conditions_for_small(node) if isinstance(node, Compute | Update | Sort) else []
+        conditions = conditions_for_small(node) if isinstance(node, Compute | Concatenation | Update | Sort) else []
         # A node that is never small gets wide indices in any program.
         for condition in () if False in conditions else conditions:
             if condition not in known:

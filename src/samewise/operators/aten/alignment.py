@@ -12,8 +12,7 @@ from samewise.ir.elements import reduce, when
 from samewise.ir.expr import Shape, Term
 from samewise.ir.scalars import add, all_of, cast, equal, exp, inside, log, maximum, select, unequal
 from samewise.operators.aten.losses import MEAN, reduced
-from samewise.operators.aten.scans import scan
-from samewise.operators.aten.selection import last_or_zero
+from samewise.operators.aten.scans import last_or_zero, scan
 from samewise.operators.call import Call
 from samewise.operators.registry import lowers
 from samewise.operators.values import Value

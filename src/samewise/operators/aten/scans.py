@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 
 from samewise.ir.dtypes import FLOAT32, FLOAT64, INT64, DType
-from samewise.ir.elements import COMBINE
+from samewise.ir.elements import COMBINE, when
 from samewise.ir.expr import Shape, Term
 from samewise.ir.scalars import absolute, all_of, any_of, call, cast, equal, exp, is_nan, maximum, minimum, select
 from samewise.operators.aten.reductions import Element, elements_as
@@ -28,6 +28,11 @@ def scan(
         return here, combine(current[before], current[here]), True
 
     return op.update(initial, replaced(shape, dim, shape[dim] - 1), step, is_scan=True)
+
+
+def last_or_zero(running: Value) -> Term:
+    length = running.shape[0]
+    return when(length > 0, running[length - 1], cast(0, running.dtype))
 
 
 def accumulator(dtype: DType) -> DType:

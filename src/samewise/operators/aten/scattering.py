@@ -15,8 +15,7 @@ from samewise.operators import aliasing
 from samewise.operators.aten import views
 from samewise.operators.aten.casts import scalar
 from samewise.operators.aten.gathering import with_an_axis
-from samewise.operators.aten.scans import scan
-from samewise.operators.aten.selection import last_or_zero
+from samewise.operators.aten.scans import last_or_zero, scan
 from samewise.operators.broadcasting import Operand, broadcast_shape, broadcast_to
 from samewise.operators.call import Call
 from samewise.operators.positions import Positions, checked_positions

@@ -6,9 +6,10 @@ from samewise.ir.dtypes import BOOL, INDEX, INT64
 from samewise.ir.elements import when
 from samewise.ir.expr import Shape, Term, axes
 from samewise.ir.scalars import add, all_of, cast, clamp, equal, inside, maximum, select
-from samewise.operators.aten.scans import scan
+from samewise.operators.aten.scans import last_or_zero, scan
 from samewise.operators.broadcasting import broadcast_shape, broadcast_to
 from samewise.operators.call import Call
+from samewise.operators.hits import Hits
 from samewise.operators.registry import lowers
 from samewise.operators.values import Value, replaced, unflat_index
 
@@ -18,11 +19,6 @@ def traced_size(op: Call, axis: int = 0) -> int:
     return op.examples[0].shape[axis] if op.examples else 0
 
 
-def last_or_zero(running: Value) -> Term:
-    length = running.shape[0]
-    return when(length > 0, running[length - 1], cast(0, running.dtype))
-
-
 def nonzero_positions(op: Call, x: Value, example: int) -> Value:
     """The row-major positions of the elements that are not zero, of which the traced run had `example`.
 
@@ -30,13 +26,8 @@ def nonzero_positions(op: Call, x: Value, example: int) -> Value:
     """
     key = x.shape, x.read(axes(x.shape), BOOL), example
     if key not in op.builder.selections:
-        flat = x.reshaped((x.numel,))
-        hits = op.compute(flat.shape, lambda k: flat.read((k,), BOOL), BOOL)
-        ranks = scan(op, flat.shape, 0, hits.__getitem__, add, INT64)
-        count = op.read(last_or_zero(ranks), example)
-        blank = op.compute((count,), lambda _: 0, INT64)
-        found = op.update(blank, flat.shape, lambda _, k: ((cast(ranks[k], INDEX) - 1,), k, hits[k]))
-        op.builder.selections[key] = found
+        hits = Hits(op, x)
+        op.builder.selections[key] = hits.positions(op.read(hits.total, example))
     return op.builder.selections[key].copy()
 
 
@@ -55,17 +46,18 @@ def nonzero(op: Call, x: Value, example: int) -> list[Value]:
     ]
 
 
-def _pick(options: Shape, which: Term) -> Term:
-    chosen = options[-1] if options else 0
-    for k in reversed(range(len(options) - 1)):
-        chosen = select(which <= k, options[k], chosen)
+def _coordinate(found: Value, k: Term, shape: Shape, axis: Term) -> Term:
+    """Masked like a concatenation, so that each axis gets a kernel of its own."""
+    chosen: Term = 0
+    for own, index in enumerate(coordinates(found[k], shape)):
+        chosen = when(all_of(axis >= own, axis <= own), index, chosen)
     return chosen
 
 
 @lowers("nonzero", "argwhere")
 def argwhere(op: Call, x: Value) -> Value:
     found = nonzero_positions(op, x, traced_size(op))
-    positions = op.compute((*found.shape, x.rank), lambda k, axis: _pick(coordinates(found[k], x.shape), axis))
+    positions = op.compute((*found.shape, x.rank), lambda k, axis: _coordinate(found, k, x.shape, axis))
     return positions.laid_out((1, 0))
 
 
@@ -84,14 +76,14 @@ def masked_select(op: Call, x: Value, mask: Value) -> Value:
 @lowers("nonzero_static")
 def nonzero_static(op: Call, x: Value, *, size: Term, fill_value: int = -1) -> Value:
     op.require(size >= 0, "needs a size of at least 0, not {}", size)
-    flat = x.reshaped((x.numel,))
-    ranks = scan(op, flat.shape, 0, lambda i: flat.read(i, BOOL), add, INT64)
+    hits = Hits(op, x)
+    found = hits.positions(size)
 
-    def step(_: Value, k: Term, axis: Term) -> tuple[Shape, Term, Term]:
-        row = ranks.read((k,), INDEX) - 1
-        return (row, axis), _pick(coordinates(k, x.shape), axis), all_of(flat.read((k,), BOOL), row < size)
+    def element(row: Term, axis: Term) -> Term:
+        index = cast(_coordinate(found, row, x.shape, axis), INT64)
+        return select(cast(row, INT64) < hits.total, index, cast(fill_value, INT64))
 
-    return op.update(op.compute((size, x.rank), lambda *_: fill_value), (x.numel, x.rank), step)
+    return op.compute((size, x.rank), element)
 
 
 @lowers("repeat_interleave.Tensor")
