@@ -227,3 +227,13 @@ def test_recurrent_layer(target, data):
     layer = data.draw(st.sampled_from([nn.LSTM, nn.GRU, nn.RNN]))
     model = layer(5, data.draw(WIDTHS), bidirectional=data.draw(st.booleans()))
     check(data, target, model, lambda: (torch.randn(data.draw(st.integers(1, 4)), data.draw(st.integers(1, 20)), 5),))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8])
+def test_loads_that_pick_from_a_window_stay_inside_it(target, dtype):
+    def model(x):
+        return x[:, ::2] + 1, x.flip(1) + 1, x.repeat_interleave(2, 1) + 1, functional.pad(x[:, ::2], (0, 0, 1, 1)) + 1
+
+    tensors = [torch.randint(99, (2, n)).to(dtype) for n in (63, 1, 15, 16, 31, 32, 95)]
+    calls = [(against_guard_page(x, at_end=at_end),) for x in tensors for at_end in (True, False)]
+    assert_same_as_eager(model, *calls, target=target, variants=1)

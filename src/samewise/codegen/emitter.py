@@ -15,13 +15,13 @@ from samewise.codegen import instructions
 from samewise.codegen.builder import BYTES, Operand, Register, Variable
 from samewise.codegen.instructions import index_kind, kind_of, stored_kind
 from samewise.codegen.kernel import Frame
-from samewise.codegen.vectorising import LaneChooser, likely
+from samewise.codegen.vectorising import LaneChooser, likely, window_of
 from samewise.ir import sizes
 from samewise.ir.dtypes import BOOL, FLOAT32, INDEX
 from samewise.ir.elements import Tensor, identity, reduce_over
 from samewise.ir.expr import Expr, Term, dtype_of, highest, lowest, variable, variables_of, varies
 from samewise.ir.layout import linear_in, merge_axes
-from samewise.ir.rewriting import walk
+from samewise.ir.rewriting import substitute, walk
 from samewise.ir.scalars import all_of, parts_of
 
 # A float32 sum takes this many terms in each lane before it is added to the total, which bounds its error.
@@ -31,12 +31,16 @@ _MOST_UNROLLED = 4
 
 @dataclass(frozen=True)
 class Lanes:
-    """`variable` is `first`, `first + 1` and so on, in the lanes that `active` leaves on."""
+    """`variable` is `first`, `first + 1` and so on, in the lanes that `active` leaves on.
+
+    If it `is_aligned`, `first` is known to be a multiple of `count`.
+    """
 
     variable: Expr
     first: Register
     count: int
     active: Register | None = None
+    is_aligned: bool = False
 
 
 class Emitter:
@@ -119,11 +123,18 @@ class Emitter:
         start, step, rest = linear_in(address, lanes.variable)
         if step == 1 and rest == 0:
             return base.at(self.index(start), kind).at(lanes.first, kind)
+        if window_of(address, lanes.variable, lanes.count, lanes.is_aligned) == list(range(lanes.count)):
+            return base.at(self._in_first_lane(address, lanes), kind)
         if rest == 0 and not varies(step):
             stride, fits = self.frame.size(step), index_kind(step * lanes.count)
             offsets = self.f.sequence(range(lanes.count), fits) * stride.resize(fits)
             return base.at(self.index(start) + lanes.first * stride, kind).at(offsets, kind)
         return base.at(self.index(start), kind).at(self(address - start), kind)
+
+    def _in_first_lane(self, index: Term, lanes: Lanes) -> Register:
+        first = variable(lanes.variable.extent)
+        with self.scope({first: lanes.first}):
+            return self.index(substitute(index, {lanes.variable: first}))
 
     def index(self, term: Term) -> Register:
         return self(term) if isinstance(term, Expr) else self.frame.size(term)
@@ -147,12 +158,12 @@ class Emitter:
         start, end = f.alike(start, end)
         middle = end if whole or along.extent % count == 0 else end - (end - start) % count
         if highest(along.extent) >= count:
-            with f.loop(start, middle, count) as first, self.scope(lanes=Lanes(along, first, count)):
+            with f.loop(start, middle, count) as first, self.scope(lanes=Lanes(along, first, count, is_aligned=True)):
                 body()
         if middle is not end:
             with f.loop(middle, end, narrow) as first:
                 active = None if along.extent % narrow == 0 else f.first_lanes(end - first, narrow)
-                with self.scope(lanes=Lanes(along, first, narrow, active)):
+                with self.scope(lanes=Lanes(along, first, narrow, active, is_aligned=True)):
                     body()
 
     def _enter(self, node: Expr) -> bool:
@@ -221,6 +232,8 @@ class Emitter:
         f, (condition, address), kind = self.f, node.args, stored_kind(node.dtype)
         lanes = self.lanes if self.lanes is not None and self.lanes.variable in node.variables else None
         uniform, mask = self._masks(condition)
+        if lanes and mask is None and (picked := self._picked(node, lanes, uniform)):
+            return picked
         pointer, count = self.pointer(node.detail, address), 1
         if lanes is None:
             mask = None
@@ -256,6 +269,21 @@ class Emitter:
             with f.when(condition):
                 value.set(f.load(pointer, kind, count, own))
         return value.get()
+
+    def _picked(self, node: Expr, lanes: Lanes, uniform: Register | None) -> Register | None:
+        """A load as a shuffle of two vectors, which overlap so as to read nothing beyond the elements at the ends."""
+        f, address, kind = self.f, node.args[1], stored_kind(node.dtype)
+        offsets = window_of(address, lanes.variable, lanes.count, lanes.is_aligned)
+        if offsets is None or offsets == list(range(lanes.count)) or not any(offsets) or node.dtype is BOOL:
+            return None
+        least, span = min(offsets), max(offsets) - min(offsets) + 1
+        width = min(1 << span.bit_length() - 1, lanes.count)
+        pointer = self.frame.pointer(node.detail).at(self._in_first_lane(address, lanes) + least, kind)
+        if uniform is not None:
+            pointer = f.select(uniform, pointer, self._blank(span * BYTES[kind]))
+        low, high = (f.load(pointer.at(start, kind), kind, width) for start in (0, span - width))
+        places = (offset - least for offset in offsets)
+        return f.shuffle(low, high, [place if place < width else place + 2 * width - span for place in places])
 
     def _blank(self, size: int) -> Register:
         self.f.declarations[f"@blank{size} = private constant [{size} x i8] zeroinitializer, align 64"] = None

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 
 from samewise.codegen.maths import POLYNOMIALS
+from samewise.ir import numbers, sizes
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term, variables_of, varies
-from samewise.ir.layout import stride_along
+from samewise.ir.layout import linear_in, stride_along
 from samewise.ir.rewriting import walk
 
 # The example may be smaller than the calls to come, down to a single row.
@@ -16,10 +17,41 @@ _LEAST_SYMBOLIC_EXTENT = 12
 # Rough cycles for each element that is gathered or scattered, and for adding up the lanes of a vector.
 _GATHER = 1.5
 _ACROSS_LANES = 12.0
+# The instructions that pick the lanes out of a window.
+_WINDOW = 3
 
 
 def likely(extent: Term, hint: Evaluator) -> int:
     return extent if isinstance(extent, int) else max(int(hint(extent)), _LEAST_SYMBOLIC_EXTENT)
+
+
+def window_of(address: Term, lane: Expr, count: int, is_aligned: bool = True) -> list[int] | None:
+    """How far each lane's element is from the first lane's, if that is constant and two vectors hold them all.
+
+    Such are every second element, and each element twice. If `is_aligned`, the first lane is a multiple of `count`.
+    """
+    _, step, rest = linear_in(address, lane)
+    if not isinstance(step, int) or (rest != 0 and not is_aligned):
+        return None
+    offsets = [step * k for k in range(count)]
+    for term, coefficient in sizes.terms(rest)[0].items():
+        for factor in (each for each in sizes.factors(term) if lane in each.variables):
+            own = _offsets_of_division(factor, lane, count)
+            if own is None or (any(own) and factor is not term):
+                return None
+            offsets = [offset + coefficient * each for offset, each in zip(offsets, own, strict=True)]
+    return offsets if max(offsets) - min(offsets) < 2 * count else None
+
+
+def _offsets_of_division(term: Expr, lane: Expr, count: int) -> list[int] | None:
+    if term.op not in ("floordiv", "mod"):
+        return None
+    shift, divisor, divide = term.args[0] - lane, term.args[1], numbers.OPERATIONS[term.op]
+    if not (isinstance(shift, int) and isinstance(divisor, int)):
+        return None
+    # Either a vector holds whole periods, or it lies within one.
+    repeats = count % divisor == 0 or divisor % count == shift % count == 0
+    return [divide(shift + k, divisor) - divide(shift, divisor) for k in range(count)] if repeats else None
 
 
 class LaneChooser:
@@ -60,8 +92,15 @@ class LaneChooser:
         return 1.2 * -(-extent // self._lanes) / max(extent, 1)
 
     def _access(self, term: Term, address: Term, lane: Expr | None) -> float:
-        strided = lane is not None and stride_along(address, lane) not in (0, 1)
-        return self.count(term) * self._share(term, lane) * (_GATHER * self._lanes if strided else 1)
+        cost = 1.0
+        if lane is not None and stride_along(address, lane) not in (0, 1):
+            window, cost = window_of(address, lane, self._lanes), _GATHER * self._lanes
+            is_whole_load = term is not address and lane not in variables_of(term.args[0])
+            if window == list(range(self._lanes)):
+                cost = 1
+            elif window and is_whole_load and likely(lane.extent, self._hint) >= self._lanes:
+                cost = _WINDOW
+        return self.count(term) * self._share(term, lane) * cost
 
     def _cost(self, terms: Sequence[Term], lane: Expr | None, reduction: Expr | None = None) -> float:
         total = self.count(reduction.args[0]) * self._share(reduction.args[0], lane) if reduction is not None else 0.0

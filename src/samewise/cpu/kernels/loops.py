@@ -156,7 +156,7 @@ class _Nest:
                     with f.loop(start, end) as index, emit.scope({cut: index}):
                         loops(inner)
                 elif block == count and cut.extent % count != 0 and count == frame.target.lanes:
-                    with emit.scope(lanes=Lanes(cut, start, count, f.first_lanes(end - start, count))):
+                    with emit.scope(lanes=Lanes(cut, start, count, f.first_lanes(end - start, count), is_aligned=True)):
                         loops(inner)
                 else:
                     emit.sweep(cut, start, end, count, lambda: loops(inner))

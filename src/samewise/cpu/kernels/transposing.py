@@ -68,9 +68,9 @@ def _suits_strips(variables: Sequence[Expr], address: Term, value: Term, frame: 
     read, written = variables[-2:]
     if not isinstance(written.extent, int) or not 2 <= written.extent <= _WIDEST_STRIP:
         return False
-    is_planar = all(stride_along(each.args[1], read) in (0, 1) for each in loads(value))
+    is_in_rows = all(stride_along(each.args[1], read) in (0, 1, 2) for each in loads(value))
     is_long = likely(read.extent, frame.context.hint) >= frame.target.lanes
-    return is_planar and is_long and stride_along(address, read) == written.extent
+    return is_in_rows and is_long and stride_along(address, read) == written.extent
 
 
 def _strips(frame: Frame, node: Node, output: Tensor, variables: Sequence[Expr], address: Term, value: Term) -> Kernel:
