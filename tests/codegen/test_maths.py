@@ -10,8 +10,9 @@ from samewise.codegen.targets import runnable_targets
 
 
 @pytest.mark.parametrize("target", runnable_targets())
-@pytest.mark.parametrize("function", [torch.exp, torch.log, torch.tanh, torch.erf], ids=lambda each: each.__name__)
-def test_error_is_under_three_units_in_the_last_place(function, target):
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sin", "cos"])
+def test_error_is_under_three_units_in_the_last_place(name, target):
+    function = getattr(torch, name)
     every_exponent = torch.arange(-(2**31), 2**31, 9973).int().view(torch.float32)
     special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 88.72, 88.73, -87.4, -103.9, 1e-45])
     x = torch.cat([every_exponent, torch.linspace(-5, 5, 200_001), special])
@@ -22,6 +23,18 @@ def test_error_is_under_three_units_in_the_last_place(function, target):
     unit = torch.nextafter(rounded.abs(), torch.tensor(math.inf)).double() - rounded.abs().double()
     assert ((got.double() - exact).abs() / unit)[finite].max() < 3
     assert torch.equal(got.signbit()[finite], rounded.signbit()[finite])
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_an_angle_is_good_to_a_few_roundings(target):
+    ends = torch.tensor([0.0, 1e-30, 1.0, 3e38, math.inf, math.nan])
+    y, x = torch.cat([torch.cartesian_prod(*[torch.cat([ends, -ends])] * 2), torch.randn(200_000, 2)]).T.contiguous()
+    got, exact = (
+        samewise.compile(torch.atan2, (y, x), fallback=False, target=target)(y, x),
+        y.double().atan2(x.double()),
+    )
+    torch.testing.assert_close(got.double(), exact, rtol=3e-7, atol=1e-44, equal_nan=True)
+    assert torch.equal(got.signbit()[~exact.isnan()], exact.signbit()[~exact.isnan()])
 
 
 def test_gelu_is_good_to_the_rounding_of_its_argument():

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from samewise.codegen import trigonometry
 from samewise.codegen.builder import BYTES, Register
+from samewise.codegen.trigonometry import polynomial
 
 _INTRINSICS = ("floor", "ceil", "trunc", "rint", "sqrt", "copysign")
 
@@ -41,8 +43,17 @@ def apply(name: str, operands: Sequence[Register], has_scalef: bool) -> Register
     if name == "one_plus_decay":
         return apply("exp", [0.0 - x], has_scalef) + 1.0
     operands = f.alike(*operands)
+    if x.kind == "float" and operands[0].lanes > 1:
+        if name in ("sin", "cos"):
+            return trigonometry.sine(x, int(name == "cos"), lambda: _by_libm(name, operands))
+        if name == "atan2":
+            return trigonometry.angle(*operands)
+    return _by_libm(name, operands)
+
+
+def _by_libm(name: str, operands: Sequence[Register]) -> Register:
+    x, f, lanes = operands[0], operands[0].function, operands[0].lanes
     name = name_in_c(name, x.kind)
-    lanes = operands[0].lanes
     if lanes == 1:
         return f.call(name, operands, x.kind)
     slots = [f.stack(lanes * BYTES[x.kind]) for _ in operands]
@@ -56,7 +67,7 @@ def apply(name: str, operands: Sequence[Register], has_scalef: bool) -> Register
 
 
 def is_in_libm(name: str, kind: str) -> bool:
-    """Whether `apply` would call a function for each lane."""
+    """Whether `apply` would call a function for a scalar."""
     return name not in (*_INTRINSICS, "one_plus_decay") and not (kind == "float" and name in POLYNOMIALS)
 
 
@@ -76,7 +87,7 @@ def at_most(x: Register, bound: float | Register) -> Register:
 def exp(x: Register, has_scalef: bool) -> Register:
     f = x.function
     shifted, power, rest = _reduced(at_most(at_least(x, -104.0), 89.0))
-    mantissa = f.fma(_polynomial(rest, (*_EXP, 1.0)), rest, 1.0)
+    mantissa = f.fma(polynomial(rest, (*_EXP, 1.0)), rest, 1.0)
     if has_scalef and x.lanes % 16 == 0:
         return _scalef(mantissa, power)
     # Two factors, since the power alone may not be a normal float where the result is one.
@@ -90,7 +101,7 @@ def exp(x: Register, has_scalef: bool) -> Register:
 def softmax_weight(x: Register) -> Register:
     """`exp` of at most 0, but 0 where it is too small to count beside 1. Denormal products are very slow."""
     shifted, _, rest = _reduced(at_least(x, -80.0), bias=127)
-    return _polynomial(rest, (*_EXP, 1.0, 1.0)) * x.function.select(x < -80.0, 0.0, _as_exponent(shifted))
+    return polynomial(rest, (*_EXP, 1.0, 1.0)) * x.function.select(x < -80.0, 0.0, _as_exponent(shifted))
 
 
 def _one_plus_decay(x: Register, _: bool) -> Register:
@@ -98,7 +109,7 @@ def _one_plus_decay(x: Register, _: bool) -> Register:
     # Half the power is a float even where the power is not, and the polynomial is doubled for it.
     shifted, _power, rest = _reduced(at_most(at_least(x, -89.0), 80.0), bias=126, sign=-1)
     rising = [2 * each * (-1) ** k for k, each in enumerate(reversed((*_EXP, 1.0, 1.0)))]
-    return x.function.fma(_polynomial(rest, rising[::-1]), _as_exponent(shifted), 1.0)
+    return x.function.fma(polynomial(rest, rising[::-1]), _as_exponent(shifted), 1.0)
 
 
 def _reduced(x: Register, bias: int = 0, sign: int = 1) -> tuple[Register, Register, Register]:
@@ -136,7 +147,7 @@ def _log(x: Register, _: bool) -> Register:
     rest = (bits - f.binary("shl", exponent, 23)).convert("bitcast", "float") - 1.0
     power = exponent.convert("sitofp", "float")
     power = f.select(tiny, power - 24.0, power)
-    small = f.fma(_polynomial(rest, (*_LOG, -0.5)), rest * rest, power * _LOG_2_LOW)
+    small = f.fma(polynomial(rest, (*_LOG, -0.5)), rest * rest, power * _LOG_2_LOW)
     result = f.select(x < math.inf, f.fma(power, _LOG_2_HIGH, rest + small), x)
     return f.select(x < 0.0, math.nan, f.select(x.equals(0.0), -math.inf, result))
 
@@ -144,7 +155,7 @@ def _log(x: Register, _: bool) -> Register:
 def _tanh(x: Register, has_scalef: bool) -> Register:
     f = x.function
     size, square = f.intrinsic("fabs", x), x * x
-    near = f.fma(_polynomial(square, _TANH) * square, size, size)
+    near = f.fma(polynomial(square, _TANH) * square, size, size)
     far = 1.0 - f.binary("fdiv", 2.0, exp(size + size, has_scalef) + 1.0)
     return f.intrinsic("copysign", f.select(size < 0.625, near, far), x)
 
@@ -152,7 +163,7 @@ def _tanh(x: Register, has_scalef: bool) -> Register:
 def _erf(x: Register, has_scalef: bool) -> Register:
     f = x.function
     size = at_most(f.intrinsic("fabs", x), 4.0)
-    near = f.fma(_polynomial(size * size, _ERF_NEAR), size, size)
+    near = f.fma(polynomial(size * size, _ERF_NEAR), size, size)
     return f.intrinsic("copysign", f.select(size >= 0.95, _one_less_erfc(size, _ERF_FAR), near), x)
 
 
@@ -162,17 +173,10 @@ def _coarse_erf(x: Register, _: bool) -> Register:
 
 
 def _one_less_erfc(size: Register, logarithm: Sequence[float]) -> Register:
-    f, ratio = size.function, _polynomial(size, logarithm)
+    f, ratio = size.function, polynomial(size, logarithm)
     shifted = f.fma(ratio, size, _ROUNDER + 127)
     rest = f.fma(ratio, size, (_ROUNDER + 127) - shifted)
-    return f.fma(_polynomial(rest, [-each for each in (*_EXP2, 1.0)]), _as_exponent(shifted), 1.0)
-
-
-def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
-    total = x.function.like(coefficients[0], x.kind, x.lanes)
-    for coefficient in coefficients[1:]:
-        total = x.function.fma(total, x, coefficient)
-    return total
+    return f.fma(polynomial(rest, [-each for each in (*_EXP2, 1.0)]), _as_exponent(shifted), 1.0)
 
 
 POLYNOMIALS = {
