@@ -78,3 +78,8 @@ def test_an_assertion_on_data_is_a_check():
 
     calls = [(torch.tensor(values),) for values in ([2.0], [-1.0], [-3.0], [1.0, 2.0], [], [5.0])]
     assert_same_as_eager(model, *calls, variants=1)
+
+
+def test_a_masked_reduction_takes_any_mask_that_broadcasts():
+    calls = [(torch.randn(3, 4), torch.rand(shape) < 0.5) for shape in [(3, 4), (1, 4), (3, 1), (2, 4)]]
+    assert_same_as_eager(lambda x, mask: torch.masked.sum(x, 1, mask=mask), *calls, variants=1)

@@ -153,6 +153,7 @@ def patched(survey: Survey, recorder: Recorder) -> Iterator[None]:
         # Layers that noticed the mode would leave the path that they take in eager.
         swap(torch.overrides, "has_torch_function", lambda *_: False)
         swap(torch, "cond", _choose_branch)
+        swap(*private.INPUT_MASK, substitutes.input_mask)
         swap(torch, "manual_seed", seeding.set_state)
         swap(torch, "set_rng_state", seeding.set_state)
         # These functions would hand themselves to the mode, which is off while it handles a call. They read sizes.

@@ -40,6 +40,7 @@ _find("torch", "Tensor._version")
 _find("torch", "UntypedStorage._cdata")
 _find("torch", "ops.aten.add.Tensor._schema")
 _find("torch", "_check_with")
+_find("torch.masked", "_ops._input_mask")
 _find("torch", "_native_multi_head_attention")
 _find("torch", "_transformer_encoder_layer_fwd")
 _find("torch", "nn.Module._compiled_call_impl")
@@ -61,6 +62,8 @@ CHECK = (torch, "_check_with")
 FAST_ATTENTION, FAST_ENCODER_LAYER = (torch, "_native_multi_head_attention"), (torch, "_transformer_encoder_layer_fwd")
 # Where `nn.Module.__call__` looks for something to call in its place. The class has None there.
 COMPILED_CALL = (torch.nn.Module, "_compiled_call_impl")
+# What broadcasts the mask of each function in `torch.masked`.
+INPUT_MASK = (_find("torch.masked", "_ops"), "_input_mask")
 # Operators that read a tensor's one element.
 ITEM_OPERATORS = ("aten.item.default", "aten._local_scalar_dense.default")
 # Operators that update running statistics without saying so in their schemas, and the argument that turns this on.

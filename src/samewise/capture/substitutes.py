@@ -1,4 +1,4 @@
-"""Functions of `torch.nn.functional` whose own Python would cost a guard, written so that they need none."""
+"""Functions of PyTorch whose own Python would cost a guard, written so that they need none."""
 
 from __future__ import annotations
 
@@ -25,3 +25,11 @@ def local_response_norm(x: torch.Tensor, size: Any, alpha: float, beta: float, k
     # One more channel leaves room for a window even if there is none.
     squares = functional.pad(x * x, (0, 0) * (x.dim() - 2) + (size // 2, (size + 1) // 2))
     return x / (squares.unfold(1, size, 1).narrow(1, 0, channels).mean(-1) * alpha + k) ** beta
+
+
+def input_mask(original: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For `torch.masked`. The original broadcasts a mask only after it has found that the shapes differ."""
+    mask = kwargs.get("mask")
+    if type(mask) is not torch.Tensor or mask.dim() > x.dim() or not mask.layout == x.layout == torch.strided:
+        return original(x, *args, **kwargs)
+    return mask.broadcast_to(x.shape).to(torch.bool)
