@@ -44,11 +44,11 @@ def findings(verdicts: Sequence[Verdict]) -> Iterator[str]:
 def totals(verdicts: Sequence[Verdict]) -> Iterator[str]:
     """A Markdown table of entries by dtype."""
     worst = _worst(verdicts)
-    yield "| dtype    |    same | refused |   wrong |"
-    yield "|----------|--------:|--------:|--------:|"
+    yield "| dtype     |    same | refused |   wrong |"
+    yield "|-----------|--------:|--------:|--------:|"
     for dtype in DTYPES:
         if counts := Counter(status for (_, other), status in worst.items() if other == dtype):
-            yield f"| {dtype:8} | " + " | ".join(f"{counts[status]:7}" for status in _COUNTED) + " |"
+            yield f"| {dtype:9} | " + " | ".join(f"{counts[status]:7}" for status in _COUNTED) + " |"
 
 
 def document(verdicts: Sequence[Verdict], torch_version: str) -> str:
@@ -69,8 +69,9 @@ def document(verdicts: Sequence[Verdict], torch_version: str) -> str:
 def read_document(page: str) -> tuple[str, dict[tuple[str, str], str]]:
     """From what `document` wrote: the release of PyTorch, and the status of each entry in each dtype."""
     rows = (re.split(r" *\| *", line)[1:-1] for line in page.splitlines() if line.startswith("| `"))
+    dtypes = re.findall(r"\w+", re.findall(r"\| Operator (.*)", page)[0])
     statuses = {
-        (entry.strip("`"), dtype): cell for entry, *row in rows for dtype, cell in zip(DTYPES, row, strict=True)
+        (entry.strip("`"), dtype): cell for entry, *row in rows for dtype, cell in zip(dtypes, row, strict=True)
     }
     return re.findall(r"with PyTorch ([\d.]+),", page)[0], statuses
 

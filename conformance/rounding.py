@@ -25,6 +25,8 @@ _SUMS = {
     *(f"nn.functional.{name}" for name in ("bilinear", "linear")),
     *(f"nn.functional.{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)),
 }
+# Each element of these is such a sum over a whole line, whose magnitudes add up to no less than the largest result.
+_TRANSFORMS = ("fft.", "stft")
 _ROUNDINGS_IN_A_SUM = 4
 
 
@@ -32,10 +34,10 @@ def beyond_eagers_rounding(entry: str, function: Callable[..., Any], call: Call)
     @functools.cache
     def precise(positive: bool) -> list[Any] | None:
         def widened(leaf: Any) -> Any:
-            if isinstance(leaf, torch.Tensor) and leaf.is_floating_point():
-                return leaf.double().abs() if positive else leaf.double()
-            if isinstance(leaf, torch.dtype) and leaf.is_floating_point:
-                return torch.float64
+            if isinstance(leaf, torch.Tensor) and _is_inexact(leaf.dtype):
+                return (leaf.abs() if positive else leaf).to(widened(leaf.dtype))
+            if isinstance(leaf, torch.dtype) and _is_inexact(leaf):
+                return torch.promote_types(leaf, torch.float64)
             return abs(leaf) if positive and isinstance(leaf, float) else leaf
 
         outcome = observe(function, *tree_map(widened, duplicate((call.args, call.kwargs))))
@@ -43,18 +45,25 @@ def beyond_eagers_rounding(entry: str, function: Callable[..., Any], call: Call)
 
     def mismatch(position: int, ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
         differs = beyond_rounding(position, ours, theirs)
-        if not theirs.is_floating_point() or not differs.any() or (leaves := precise(False)) is None:
+        if not _is_inexact(theirs.dtype) or not differs.any() or (leaves := precise(False)) is None:
             return differs
         exact = leaves[position]
         if exact.shape != theirs.shape:
             return differs
+        exact = exact.to(torch.promote_types(exact.dtype, torch.float64))
         allowed = torch.maximum(
-            TOLERANCE[theirs.dtype] * (unit_of(theirs) + exact.abs()), 2 * (theirs.double() - exact).abs()
+            TOLERANCE[theirs.dtype.to_real()] * (unit_of(theirs) + exact.abs()), 2 * (theirs.to(exact) - exact).abs()
         )
+        roundings = _ROUNDINGS_IN_A_SUM * torch.finfo(torch.promote_types(theirs.dtype, torch.float32)).eps
         if entry in _SUMS and (magnitudes := precise(True)) is not None:
-            accumulator = torch.promote_types(theirs.dtype, torch.float32)
-            allowed = torch.maximum(allowed, _ROUNDINGS_IN_A_SUM * torch.finfo(accumulator).eps * magnitudes[position])
+            allowed = torch.maximum(allowed, roundings * magnitudes[position].real)
+        elif entry.startswith(_TRANSFORMS):
+            allowed = torch.maximum(allowed, roundings * exact.abs().max())
         finite = ours.isfinite() & theirs.isfinite() & allowed.isfinite()
-        return differs & ~(finite & ((ours.double() - exact).abs() <= allowed))
+        return differs & ~(finite & ((ours.to(exact) - exact).abs() <= allowed))
 
     return mismatch
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex

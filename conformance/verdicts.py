@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-DTYPES = ("float32", "float64", "int64", "int32", "uint8", "bool", "float16", "bfloat16")
+DTYPES = ("float32", "float64", "int64", "int32", "uint8", "bool", "float16", "bfloat16", "complex64")
 FORMS = ("function", "inplace", "out")
 
 

@@ -30,7 +30,7 @@ from samewise.saving.loaded import SavedModel, read_file
 from samewise.saving.structures import with_classes
 
 _NUMBERS = (0, 1, -1, 2, -2, 3, 5, 7, -9, 64, 1000, 2**20, 2**31, 2**40, 2**48, 2**62, 2**63 - 1, -(2**63), 2**64)
-_DTYPES = ("bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+_DTYPES = ("bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64", "complex64")
 _JUNK = (None, True, "", "{0.__class__}", [], {}, [[]], 0.5, -1e300, {"float": "nan"}, {"slot": 0}, {"dtype": "index"})
 _SECONDS = 20
 

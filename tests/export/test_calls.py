@@ -243,3 +243,20 @@ def test_variants_of_another_form_are_left_out(tmp_path):
 def test_too_many_axes_are_refused(tmp_path):
     with pytest.raises(samewise.CompileError, match="x has 9 axes"):
         Exported(tmp_path, lambda x: x + 1, (torch.ones([1] * 9),))
+
+
+def test_complex_tensors_and_transforms(tmp_path):
+    gains = torch.randn(5, dtype=torch.complex64)
+
+    def model(z, x):
+        z.mul_(gains)
+        return torch.fft.ifft(z, dim=0).cdouble(), z.t()[1:], z.imag, torch.fft.irfft(torch.fft.rfft(x), x.shape[0])
+
+    exported = Exported(tmp_path, model, (torch.randn(5, 3, dtype=torch.complex64).t(), torch.randn(8)))
+    for rows, length in ((4, 37), (19, 96)):
+        z, x = torch.randn(rows, 5, dtype=torch.complex64), torch.randn(length)
+        written = z.clone()
+        torch.testing.assert_close(exported(written, x), list(model(z, x)), rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(written, z)
+    with pytest.raises(samewise.CompileError, match="resolve_conj"):
+        Exported(tmp_path, lambda z: z.conj(), (gains,))

@@ -21,6 +21,11 @@ def _written(x):
     return x.t()[1:], x.unfold(1, 2, 1), x.diagonal(1)
 
 
+def _resynthesised(x):
+    window = torch.hamming_window(6)
+    return torch.istft(torch.stft(x, 8, 3, 6, window, return_complex=True), 8, 3, 6, window, length=30)
+
+
 def _models():
     x, image, index = torch.randn(4, 6), torch.randn(2, 4, 7, 6), torch.tensor([1, 0, 1])
     layers = nn.Conv2d(4, 16, 3, 2, 1), nn.Conv2d(16, 16, 3, 1, 1), nn.Conv2d(16, 16, 3, 1, 1, groups=16)
@@ -40,6 +45,9 @@ def _models():
         "counts": (lambda x: (x[x > 0], x.nonzero(), torch.arange(x.max().long().item() % 5)), x),
         "products": (nn.Sequential(nn.Linear(6, 24), nn.LayerNorm(24), nn.Softmax(1)).eval(), x),
         "attention": (lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True) @ x.transpose(2, 3), image),
+        "transforms": (lambda x: (torch.fft.irfft(torch.fft.fft(x, 17, 0)[1:] * 1j, 9), torch.fft.rfft2(x).imag), x),
+        "spectrograms": (_resynthesised, torch.randn(2, 40)),
+        "pairs": (lambda z: (z.t()[1:].conj(), torch.view_as_real(z).flatten(1) * 2), torch.complex(x, x)),
         "sizes": (lambda x: x.new_ones(x.shape[0] ** 2 // 3, (x.shape[1] << 1) % 5 + 1).tril(1).sum(0), x),
     }
 

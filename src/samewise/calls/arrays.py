@@ -32,6 +32,12 @@ class Arrays(Protocol):
     def retyped(self, array: Any, dtype: DType) -> Any:
         """The same memory as a type of the same width."""
 
+    def as_real(self, array: Any) -> Any:
+        """The same memory of complex numbers as floats, with a last axis for their parts."""
+
+    def as_complex(self, array: Any, is_conjugate: bool = False) -> Any:
+        """The inverse of `as_real`. NumPy has no view that conjugates, and gives a copy for one."""
+
     def reordered(self, array: Any, order: tuple[int, ...]) -> Any:
         """A copy without gaps, whose axes lie in `order` from the outermost."""
 
@@ -78,6 +84,13 @@ class NumPyArrays:
     def retyped(self, array: Any, dtype: DType) -> Any:
         return array.view(NUMPY_DTYPES[dtype])
 
+    def as_real(self, array: Any) -> Any:
+        return array[..., None].view(array.real.dtype)
+
+    def as_complex(self, array: Any, is_conjugate: bool = False) -> Any:
+        paired = array.view(f"c{2 * array.itemsize}")[..., 0]
+        return np.conjugate(paired, out=np.empty_like(paired)) if is_conjugate else paired
+
     def reordered(self, array: Any, order: tuple[int, ...]) -> Any:
         copy = np.array(array.transpose(order), order="C").transpose(np.argsort(order))
         copy.flags.writeable = array.flags.writeable
@@ -86,7 +99,7 @@ class NumPyArrays:
     def adopt(self, array: Any, dtype: DType) -> Any:
         if isinstance(array, np.ndarray):
             return array
-        plain = array.detach() if array.is_cpu else _on_the_cpu(array.detach())
+        plain = (array.detach() if array.is_cpu else _on_the_cpu(array.detach())).resolve_conj()
         return plain.view(sys.modules["torch"].int16).numpy().view(np.uint16) if dtype is BFLOAT16 else plain.numpy()
 
     def receive(self, array: Any, dtype: DType) -> Any:
@@ -131,6 +144,13 @@ class TorchArrays:
     def retyped(self, array: Any, dtype: DType) -> Any:
         return array.view(self.dtypes[dtype])
 
+    def as_real(self, array: Any) -> Any:
+        return self.torch.view_as_real(array.detach())
+
+    def as_complex(self, array: Any, is_conjugate: bool = False) -> Any:
+        paired = self.torch.view_as_complex(array)
+        return paired.conj() if is_conjugate else paired
+
     def reordered(self, array: Any, order: tuple[int, ...]) -> Any:
         return self.torch.empty_permuted(array.shape, order, dtype=array.dtype, device=array.device).copy_(
             array.detach()
@@ -164,6 +184,15 @@ NUMPY = NumPyArrays()
 @functools.cache
 def torch_arrays(device: str = "cpu") -> TorchArrays:
     return TorchArrays(device)
+
+
+def is_complex(array: Any) -> bool:
+    return bool(array.dtype.kind == "c" if isinstance(array, np.ndarray) else array.dtype.is_complex)
+
+
+def is_conjugate(array: Any) -> bool:
+    """Whether it is a view whose elements are the conjugates of those in its memory."""
+    return not isinstance(array, np.ndarray) and bool(array.is_conj())
 
 
 def span_of(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:

@@ -110,6 +110,8 @@ def _kind_of_tensor(x: Any) -> Kind:
     ):
         return f"a {type(x).__name__} of {_name_of(x.dtype)} on {x.device}, with layout {x.layout}"
     key = x.dtype, x.ndim, None if x.is_contiguous() else _order(x.stride()), is_cpu or x.device
+    if key[0].is_complex and x.is_conj():
+        return f"a lazily conjugated view of {_name_of(x.dtype)}"
     return _kinds.get(key) or _kinds.setdefault(key, TensorKind(_name_of(x.dtype), key[1], key[2], str(x.device)))
 
 
@@ -134,7 +136,13 @@ def _describe_with_numpy(given: Sequence[Any], structure: Structure, has_tensors
                 f"an array of {leaf.dtype} is no tensor: samewise takes {', '.join(map(str, _NUMPY_DTYPES))}"
             )
         flags = leaf.flags
-        if not (flags.aligned and leaf.dtype.isnative) or (not flags.c_contiguous and min(leaf.strides) < 0):
+        # NumPy aligns a complex number only as its parts.
+        is_split = dtype.is_complex and any(step % leaf.itemsize for step in (NUMPY.address(leaf), *leaf.strides))
+        if (
+            is_split
+            or not (flags.aligned and leaf.dtype.isnative)
+            or (not flags.c_contiguous and min(leaf.strides) < 0)
+        ):
             leaves[position] = np.array(leaf, NUMPY_DTYPES[dtype], order="C")
             leaves[position].flags.writeable = flags.writeable
             copies.append((leaf, leaves[position]))

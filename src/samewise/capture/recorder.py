@@ -143,8 +143,8 @@ class Recorder:
             return self._meet_twin(tensor, self._computed_by_storage[storage][1])
         if name is None and all(objection_to(x) or private.storage_of(x) != storage for x in self._reachable):
             self.refuse("a tensor comes from another thread, or from somewhere else that samewise cannot watch")
-        if tensor.is_conj() or tensor.is_neg():
-            self.refuse(f"{name or 'a tensor that the model holds'} is a lazily conjugated or negated view")
+        if tensor.is_neg():
+            self.refuse(f"{name or 'a tensor that the model holds'} is a lazily negated view")
         neighbours = self._weights_by_storage.setdefault(storage, [])
         slot = next(self._new_slots)
         example = _describe(tensor, slot, self.weights[neighbours[0]].example.slot if neighbours else None)

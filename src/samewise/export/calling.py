@@ -100,7 +100,8 @@ class ProgramWriter:
                 is_empty |= extent.equals(0)
             data = f.word(tensor, DATA)
             f.require(is_empty | ~data.equals(0), Status.BAD_INPUT, f"the data of input {k} is NULL")
-            f.require((data % port.dtype.itemsize).equals(0), Status.BAD_INPUT, f"the data of input {k} is misaligned")
+            is_aligned = (data % port.dtype.part.itemsize).equals(0)
+            f.require(is_aligned, Status.BAD_INPUT, f"the data of input {k} is misaligned")
             if k in fixed:
                 bits = fixed[k] if isinstance(fixed[k], int) else struct.unpack("q", struct.pack("d", fixed[k]))[0]
                 same = f.load(f.word(tensor, DATA, "ptr"), "i64").equals(bits)
@@ -120,14 +121,14 @@ class ProgramWriter:
             if external.positions[0] >= len(self._leaves):
                 self._require_plain(external.positions[0], "writes to")
                 continue
-            argument = self._graph.arguments[external.positions[0]]
-            size = self._sizes.bytes(argument.shape, external.tensor.dtype)
+            argument, dtype = self._graph.arguments[external.positions[0]], self._graph.dtypes[external.positions[0]]
+            size = self._sizes.bytes(argument.shape, dtype)
             spans[external] = start, start.at(size, "i8")
             if external.flat:
                 strides = map(self._sizes, _contiguous_strides(argument.shape))
                 self._sizes.values.update(zip(argument.strides, strides, strict=True))
                 self._sizes.values[argument.offset] = f.constant(0)
-                self._sizes.values[external.tensor.shape[0]] = size // external.tensor.dtype.itemsize
+                self._sizes.values[external.tensor.shape[0]] = size // dtype.itemsize
         written = [external for external, _ in self._graph.writes]
         for (one, (start, end)), (other, (first, last)) in itertools.combinations(spans.items(), 2):
             if one in written or other in written:
@@ -228,6 +229,10 @@ class ProgramWriter:
             return True
         f.set_word(output, DATA, data := f.allocate(self._sizes.bytes(shape, dtype)))
         if isinstance(result, Alias):
+            if result.is_conjugate:
+                raise CompileError(
+                    "the model returns a lazily conjugated view, which C cannot: call resolve_conj() on it"
+                )
             self._require_plain(result.base, "returns a view of")
             self._require_inside(result)
             for term in (result.offset, *result.strides):

@@ -47,7 +47,7 @@ enum {{
 {dtypes}
 }};
 
-/* Contiguous, with the last axis innermost. A number is a tensor of rank 0. */
+/* Contiguous, with the last axis innermost. A number is a tensor of rank 0. A complex one is as in C. */
 typedef struct samewise_tensor {{
     void *data;
     int64_t dtype, rank, shape[{MAX_RANK}];

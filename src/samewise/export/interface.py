@@ -13,7 +13,10 @@ MAX_THREADS = 1024
 DATA, DTYPE, RANK, SHAPE = range(4)
 TENSOR_WORDS = SHAPE + MAX_RANK
 
-_DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+_DTYPES = (
+    *("float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"),
+    *("complex64", "complex128"),
+)
 DTYPE_CODES = {DType(name): code for code, name in enumerate(_DTYPES, 1)}
 
 

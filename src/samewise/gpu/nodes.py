@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from samewise.ir.dtypes import INDEX
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, axes, highest
+from samewise.ir.fourier import Fourier, FourierTable
 from samewise.ir.graph import MatMul, Node, Update
 from samewise.ir.rewriting import loads, reductions
 
@@ -81,6 +82,8 @@ def _uncast(term: Term) -> Term:
 
 def objection_to(node: Node, is_deterministic: bool) -> str | None:
     """Why a node would keep most of a GPU idle, or break PyTorch's promise of repeatable results, if it would."""
+    if isinstance(node, Fourier | FourierTable):
+        return "samewise has no Fourier transform for the GPU"
     if not isinstance(node, Update) or node.is_scan or is_overwrite(node):
         return None
     if accumulated(node) is not None:

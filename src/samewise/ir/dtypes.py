@@ -9,7 +9,10 @@ import numpy as np
 
 
 class DType(enum.Enum):
-    """An element type. `INDEX` is the type of sizes: a whole number that never wraps."""
+    """An element type. `INDEX` is the type of sizes: a whole number that never wraps.
+
+    A complex type is that of a caller's tensor or of an element in lowering. A graph holds its parts as floats.
+    """
 
     BOOL = "bool"
     UINT8 = "uint8"
@@ -21,11 +24,14 @@ class DType(enum.Enum):
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+    COMPLEX64 = "complex64"
+    COMPLEX128 = "complex128"
     INDEX = "index"
 
     def __init__(self, label: str) -> None:
         self.is_float = "float" in label
-        self.is_integer = not self.is_float and label != "bool"
+        self.is_complex = "complex" in label
+        self.is_integer = not (self.is_float or self.is_complex) and label != "bool"
         self.is_signed = label not in ("bool", "uint8")
         self.bits = {"bool": 8, "index": 64}.get(label) or int(label.lstrip("abcdefghijklmnopqrstuvwxyz"))
         self.itemsize = self.bits // 8
@@ -51,6 +57,16 @@ class DType(enum.Enum):
     def computed_as(self) -> DType:
         """The type of arithmetic on this one: eager widens 16-bit floats, and rounds each operator's result."""
         return DType.FLOAT32 if self.is_half else self
+
+    @property
+    def part(self) -> DType:
+        """The type of the real part."""
+        return DType(f"float{self.bits // 2}") if self.is_complex else self
+
+    @property
+    def complex(self) -> DType:
+        """The narrowest complex type that holds this float."""
+        return DType.COMPLEX128 if self.part is DType.FLOAT64 else DType.COMPLEX64
 
 
 BOOL, UINT8, INT8, INT16, INT32, INT64 = DType.BOOL, DType.UINT8, DType.INT8, DType.INT16, DType.INT32, DType.INT64

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from samewise.ir import scalars
+from samewise.ir import pairs, scalars
 from samewise.ir.dtypes import BOOL, INDEX, DType
 from samewise.ir.expr import Expr, Shape, Term, dtype_of, highest, lowest, make, variable, varies
 
@@ -91,8 +92,10 @@ def reduce(kind: str, extents: Sequence[Term], element: Callable[..., Term]) -> 
 def reduce_over(kind: str, variables: tuple[Expr, ...], body: Term) -> Term:
     body = scalars.cast(body, dtype_of(body))
     dtype = dtype_of(body)
-    if dtype.is_half:
+    if dtype.is_half or (dtype.is_complex and kind != "sum"):
         raise TypeError(f"a reduction cannot be of {dtype}")
+    if dtype.is_complex:
+        return pairs.by_parts(functools.partial(reduce_over, kind, variables), body)
     if dtype is BOOL:
         kind = {"sum": "max", "prod": "min"}.get(kind, kind)
     empty = identity(kind, dtype)

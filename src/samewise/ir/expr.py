@@ -23,6 +23,7 @@ Shape: TypeAlias = "tuple[Term, ...]"
 LARGEST_SIZE = 2**48  # No address space is larger, and a double holds every whole number up to it.
 NO_VARIABLES: frozenset[Expr] = frozenset()
 
+_PYTHON_TYPES = {bool: BOOL, int: INDEX, complex: DType.COMPLEX128}
 _interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 _interning = forking.awaited(threading.RLock())
@@ -223,7 +224,7 @@ def variable(extent: Term) -> Term:
 def dtype_of(term: Term) -> DType:
     if type(term) is Expr:
         return term.dtype
-    return BOOL if type(term) is bool else INDEX if type(term) is int else DType.FLOAT64
+    return _PYTHON_TYPES.get(type(term), DType.FLOAT64)
 
 
 def lowest(term: Term) -> Any:

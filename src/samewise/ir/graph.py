@@ -400,7 +400,8 @@ class Read(Node):
 class TorchCall(Node):
     """Runs the trace's step of that `number` in PyTorch. `results` has the step's own, then the new contents of each
     argument that it writes. A result is a tensor whose extents are new symbols, a symbol, or None. `devices` has
-    the place of each tensor among the arguments in eager.
+    the place of each tensor among the arguments in eager. A complex tensor goes in and comes out as floats, with a last
+    axis for its parts; `complex_slots` are the arguments that are so.
     """
 
     step: Step
@@ -409,6 +410,7 @@ class TorchCall(Node):
     why: str
     number: int
     devices: Mapping[Slot, str]
+    complex_slots: frozenset[Slot] = frozenset()
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -424,6 +426,7 @@ class External:
     """Memory that the caller owns: of the call's leaves at `positions`, or of a weight that the model writes.
 
     If `flat`, the tensor has one axis, which spans all that the leaves touch. Otherwise it is the one contiguous leaf.
+    For complex leaves it is of floats, and has a further axis for the two parts.
     """
 
     tensor: Tensor
@@ -435,7 +438,7 @@ class External:
 class Alias:
     """A result that is a view of other memory: a leaf's or a weight's (by position), or another result's.
 
-    Its `dtype` has the width of that memory's.
+    Its `dtype`, or its parts if it is complex, has the width of that memory's. Strides and offset count its elements.
     """
 
     base: int | Tensor
@@ -443,6 +446,7 @@ class Alias:
     strides: Shape
     offset: Term
     dtype: DType
+    is_conjugate: bool = False
 
 
 @dataclass(frozen=True)

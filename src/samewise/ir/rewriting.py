@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from samewise.ir import elements, numbers, scalars, sizes
+from samewise.ir import elements, numbers, pairs, scalars, sizes
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Shape, Term, variable, variables_of
 
@@ -16,6 +16,7 @@ _BUILDERS: Mapping[str, Callable[..., Term]] = {
     **{name: getattr(scalars, name) for name in ("floordiv", "mod", "truncdiv", "minimum", "maximum", "select")},
     **{name: getattr(scalars, name) for name in ("less", "at_most", "equal")},
     "not": scalars.not_,
+    "pair": pairs.pair,
     "nonnegative": sizes.nonnegative,
     "zero": sizes.zero,
     "product": lambda *factors: functools.reduce(sizes.multiply, factors),

@@ -13,12 +13,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from samewise.ir import expr as ir
-from samewise.ir import numbers, sizes
+from samewise.ir import numbers, pairs, sizes
 from samewise.ir.dtypes import BOOL, FLOAT32, FLOAT64, INDEX, INT64, DType
 
 
 def constant(value: Any, dtype: DType) -> ir.Term:
-    value = numbers.convert(value, dtype)
+    if dtype.is_complex:
+        return pairs.pair(constant(value.real, dtype.part), value.imag)
+    value = numbers.convert(value.real if type(value) is complex and dtype is not BOOL else value, dtype)
     if dtype is INDEX or dtype is BOOL:
         return value
     return ir.make("constant", dtype, (), value, *((value, value) if dtype.is_integer else ()))
@@ -69,7 +71,7 @@ def fma(a: ir.Term, b: ir.Term, c: ir.Term) -> ir.Term:
 
 def divide(a: ir.Term, b: ir.Term) -> ir.Term:
     dtype, a, b = _unify(a, b)
-    _expect(dtype.is_float, "true division", dtype)
+    _expect(dtype.part.is_float, "true division", dtype)
     return a if constant_value(b) == 1 else _node("divide", dtype, (a, b))
 
 
@@ -103,7 +105,7 @@ def truncdiv(a: ir.Term, b: ir.Term) -> ir.Term:
 
 def negate(a: ir.Term) -> ir.Term:
     dtype, a = _unify(a)
-    return _node("negate", dtype, (a,)) if dtype.is_float else subtract(0, a)
+    return _node("negate", dtype, (a,)) if dtype.part.is_float else subtract(0, a)
 
 
 def absolute(a: ir.Term) -> ir.Term:
@@ -227,6 +229,8 @@ def select(condition: ir.Term, chosen: ir.Term, otherwise: ir.Term) -> ir.Term:
         return otherwise if condition is False else chosen
     if dtype is BOOL:
         return any_of(all_of(condition, chosen), all_of(not_(condition), otherwise))
+    if dtype.is_complex:
+        return pairs.by_parts(functools.partial(select, condition), chosen, otherwise)
     if condition.op == "not":
         condition, chosen, otherwise = condition.args[0], otherwise, chosen
     low, high = min(ir.lowest(chosen), ir.lowest(otherwise)), max(ir.highest(chosen), ir.highest(otherwise))
@@ -234,7 +238,7 @@ def select(condition: ir.Term, chosen: ir.Term, otherwise: ir.Term) -> ir.Term:
 
 
 def cast(x: ir.Term, dtype: DType) -> ir.Term:
-    """As C++ converts: floats truncate, integers wrap, and all but zero is true."""
+    """As C++ converts: floats truncate, integers wrap, all but zero is true, and an imaginary part is dropped."""
     if (value := constant_value(x)) is not None:
         return constant(value, dtype)
     source = x.dtype
@@ -244,6 +248,9 @@ def cast(x: ir.Term, dtype: DType) -> ir.Term:
         return cast(cast(x, FLOAT32), dtype)
     if dtype is BOOL:
         return unequal(x, 0)
+    if source.is_complex or dtype.is_complex:
+        real, imaginary = x.args if source.is_complex else (x, 0)
+        return pairs.pair(cast(real, dtype.part), imaginary) if dtype.is_complex else cast(real, dtype)
     if x.op == "cast" and _holds(source, x.args[0]) and (x.args[0].dtype.is_float or not source.is_float):
         inner = x.args[0]
         if not inner.dtype.is_half or inner.dtype is dtype:
@@ -293,6 +300,7 @@ def _unify(*operands: ir.Term, arithmetic: bool = True) -> tuple[Any, ...]:
     if dtype is None:
         kinds = set(map(type, operands))
         dtype = FLOAT64 if float in kinds else INDEX if int in kinds else BOOL
+        dtype = DType.COMPLEX128 if complex in kinds else dtype
     _expect(not (arithmetic and dtype.is_half), "arithmetic", dtype)
     unified: list[Any] = [dtype]
     for x in operands:
@@ -300,13 +308,16 @@ def _unify(*operands: ir.Term, arithmetic: bool = True) -> tuple[Any, ...]:
             if x.dtype is not dtype:
                 raise TypeError(f"operands of {dtype} and {x.dtype}: cast one")
         elif dtype is not INDEX or type(x) is not int:
-            _expect(dtype.is_float or not isinstance(x, float), f"the operand {x}", dtype)
+            is_held = dtype.is_complex or not isinstance(x, complex if dtype.is_float else float | complex)
+            _expect(is_held, f"the operand {x}", dtype)
             x = constant(x, dtype)
         unified.append(x)
     return tuple(unified)
 
 
 def _node(op: str, dtype: DType, args: ir.Shape, low: Any = None, high: Any = None) -> ir.Term:
+    if args[0].op == "pair":
+        return pairs.OPERATIONS[op](*args)
     values = [constant_value(arg) for arg in args]
     if None not in values:
         return constant(numbers.apply(op, dtype, values), dtype)

@@ -33,7 +33,7 @@ class Outline(NamedTuple):
     def made_up(self, random: torch.Generator) -> torch.Tensor:
         """Floats between 0 and 1, and indices of 0, suit the most operators."""
         tensor = torch.empty_permuted(self.shape, self.order, dtype=self.dtype, device="cpu")
-        is_float = self.dtype.is_floating_point
+        is_float = self.dtype.to_real().is_floating_point
         return (tensor.uniform_(generator=random) if is_float else tensor.fill_(self.dtype is torch.bool)).to(
             self.device
         )

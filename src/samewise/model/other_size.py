@@ -54,7 +54,9 @@ def at_another_size(graph: Graph, leaves: Sequence[Any], larger: bool = False) -
 
 def with_other_values(leaves: Sequence[Any]) -> list[Any]:
     """Floats keep their signs, their zeros and their order, and stay between 0 and 1 if they were."""
-    return [x.detach() * 0.75 if isinstance(x, torch.Tensor) and x.is_floating_point() else x for x in leaves]
+    return [
+        x.detach() * 0.75 if isinstance(x, torch.Tensor) and x.dtype.to_real().is_floating_point else x for x in leaves
+    ]
 
 
 def has_valid_data(variant: Variant, leaves: Sequence[Any]) -> bool:

@@ -82,6 +82,8 @@ def _with_traced_memory(op: Call, value: Value, example: TensorExample, argument
         if not any(value.storage is argument.storage for argument in arguments):
             raise Unsupported(f"{op.name} returns a view that samewise cannot follow")
         return value
+    if value.is_conjugate:
+        op.guard(value.view_if())  # A view stays lazily conjugated and a copy does not, which some operators refuse.
     result = value.alias() if example.shares else value.copy(_memory_order(op, value, example, []))
     result.root, result.links = value.root, (*value.links, Link(value.view_if, example.shares is not None))
     result.layout = value.layout
@@ -107,6 +109,8 @@ def write(op: Call, target: Value, source: Value) -> None:
     if source.dtype is not target.dtype:
         original = source
         source = op.compute(source.shape, lambda *indices: original[indices], target.dtype)
+    if target.is_complex:
+        source, target = (source.conjugated() if target.is_conjugate else source).copy().as_real(), target.as_real()
     source = source.retyped(storage.dtype)
     if target.to_storage is None:
         resized = source if source.shape == target.shape else source.view(target.shape, tuple)
@@ -130,8 +134,9 @@ def require_no_overlap(op: Call, target: Value, operands: Iterable[Value]) -> No
     if target.to_storage is not None and target.from_storage is None:
         repeats = any_of(*(all_of(n > 1, equal(s, 0)) for n, s in zip(target.shape, target.strides, strict=True)))
         op.require(not_(repeats), "cannot write to a tensor in which several elements share one place: clone it first")
-    for other in operands:
-        if other.storage is target.storage and other is not target and (other.to_storage or target.to_storage):
+    others, target = [each.as_real() for each in operands if each is not target], target.as_real()
+    for other in others:
+        if other.storage is target.storage and (other.to_storage or target.to_storage):
             start, other_start = target.offset, other.offset
             same = other.rank == target.rank and all_of(
                 equal(start, other_start), equal(target.numel, other.numel), *map(equal, target.strides, other.strides)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from samewise.calls.arrays import NUMPY
 from samewise.errors import Unsupported
 from samewise.ir.dtypes import INDEX, DType
 from samewise.ir.elements import Tensor
@@ -67,12 +68,14 @@ class Boundary:
             if value.position is not None:
                 owner = self.values[value.position]
                 assert isinstance(owner, Value)
-                alias = Alias(value.position, value.shape, value.strides, value.offset - owner.offset, value.dtype)
+                alias = _alias(value.position, value, owner.as_real().offset)
                 found[value] = Slot(value.position) if value is owner else alias
             elif sharers[value.storage] > 1:
                 if value.storage not in bases:
                     bases[value.storage] = self._owned(op, value.storage.in_memory_order(), taken)
-                found[value] = Alias(bases[value.storage], value.shape, value.strides, value.offset, value.dtype)
+                found[value] = _alias(bases[value.storage], value)
+            elif value.is_complex:
+                found[value] = _alias(self._owned(op, value, taken), value.copy())
             else:
                 found[value] = self._owned(op, value, taken)
         return tuple(found[value] if isinstance(value, Value) else value for value in outputs)
@@ -111,7 +114,7 @@ class Boundary:
         own_shape, shape = self._symbols(f"{name}.shape[#]", example.shape)
         if len(group) == 1 and is_contiguous(example.shape, example.strides):
             self.arguments.append(Argument(name, own_shape))
-            return self._external(Tensor(name, dtype, shape), position)
+            return self._external(name, dtype, shape, position)
 
         own_strides, strides = self._symbols(f"{name}.stride(#)", example.strides)
         members = [self._inputs[member].example for member in group]
@@ -122,10 +125,12 @@ class Boundary:
         if external is None:
             span = max(_end(member) - start for member in members if isinstance(member, TensorExample))
             (length,), _ = self._symbols(f"{name}.span", [span])
-            external = External(Tensor(f"{name}.memory", dtype, (length,)), group, flat=True)
+            external = External(_memory(f"{name}.memory", dtype, (length,)), group, flat=True)
             self._externals[external] = of_tensor(external.tensor)
             self._externals[external].storage.position = position
-        if external.tensor.dtype is not dtype:
+        memory = self._externals[external]
+        memory = memory.as_complex() if memory.rank == 2 else memory
+        if memory.dtype is not dtype:
             raise Unsupported(f"{name} shares memory with an argument of another dtype")
         if 1 in example.strides:
             inner = max((k for k, s in enumerate(example.strides) if s == 1), key=example.shape.__getitem__)
@@ -134,7 +139,7 @@ class Boundary:
         def address(indices: Shape) -> Shape:
             return (offset + sum(index * stride for index, stride in zip(indices, strides, strict=True)),)
 
-        value = self._externals[external].view(shape, address)
+        value = memory.view(shape, address)
         value.position, value.name = position, name
         return value
 
@@ -143,19 +148,33 @@ class Boundary:
         if position in self._builder.knowledge.state:
             if not is_contiguous(example.shape, example.strides):
                 raise Unsupported(f"the model writes to {weight.name}, which is not contiguous")
-            return self._external(Tensor(weight.name, dtype, example.shape), position)
-        value = self._builder.constant(array, dtype, weight.name)
+            return self._external(weight.name, dtype, example.shape, position)
+        value = self._builder.constant(NUMPY.as_real(array) if dtype.is_complex else array, dtype.part, weight.name)
+        value = value.as_complex() if dtype.is_complex else value
         value.layout, value.name = lambda: (example.strides, 0), weight.name
         if weight.literal:
             return value.copy()
         value.position = value.storage.position = position
         return value
 
-    def _external(self, tensor: Tensor, position: int) -> Value:
+    def _external(self, name: str, dtype: DType, shape: Shape, position: int) -> Value:
+        tensor = _memory(name, dtype, shape)
         value = self._externals[External(tensor, (position,), flat=False)] = of_tensor(tensor)
+        value = value.as_complex() if dtype.is_complex else value
         value.position = value.storage.position = position
-        value.name = tensor.name
+        value.name = name
         return value
+
+
+def _memory(name: str, dtype: DType, shape: Shape) -> Tensor:
+    return Tensor(name, dtype.part, (*shape, 2) if dtype.is_complex else shape)
+
+
+def _alias(base: int | Tensor, value: Value, start: Term = 0) -> Alias:
+    """`start` is the place of `base` in the storage, which counts the parts of a complex number."""
+    offset = value.as_real().offset - start
+    offset = offset // 2 if value.is_complex else offset
+    return Alias(base, value.shape, value.strides, offset, value.dtype, value.is_conjugate)
 
 
 def _end(example: TensorExample) -> int:

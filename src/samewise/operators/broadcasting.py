@@ -14,6 +14,8 @@ from samewise.operators.values import Value
 
 Operand: TypeAlias = "Value | Term"  # A tensor, or a number that may be symbolic.
 
+_DEFAULTS = {FLOAT64: FLOAT32, INDEX: INT64, DType.COMPLEX128: DType.COMPLEX64}
+
 
 def broadcast_shape(op: Call, *shapes: Shape, error: type[Exception] = RuntimeError) -> Shape:
     result: list[Term] = [1] * max(map(len, shapes), default=0)
@@ -69,6 +71,8 @@ def elementwise(
 
 
 def promote_types(a: DType, b: DType) -> DType:
+    if a.is_complex or b.is_complex:
+        return promote_types(a.part, b.part).complex
     if _category(a) != _category(b):
         return max(a, b, key=_category)
     if a is not b and a.bits == b.bits:
@@ -83,8 +87,11 @@ def result_type(*operands: Operand) -> DType:
         if isinstance(x, Value):
             tiers[0 if x.rank else 1].append(x.dtype)
         else:
-            tiers[2].append({FLOAT64: FLOAT32, INDEX: INT64}.get(dtype_of(x), dtype_of(x)))
-    return max((functools.reduce(promote_types, tier) for tier in tiers if tier), key=_category)
+            tiers[2].append(_DEFAULTS.get(dtype_of(x), dtype_of(x)))
+    types = [functools.reduce(promote_types, tier) for tier in tiers if tier]
+    # Floats of a higher tier become complex at their own precision.
+    precision = max((dtype.part for dtype in types), key=_category)
+    return precision.complex if any(dtype.is_complex for dtype in types) else precision
 
 
 def _category(dtype: DType) -> int:

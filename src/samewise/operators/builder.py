@@ -73,6 +73,7 @@ class Builder:
         self._searched = len(self.nodes)
 
     def tensor(self, dtype: DType, shape: Shape, low: Any = None, high: Any = None) -> Tensor:
+        assert not dtype.is_complex, "a graph holds the parts of complex numbers as floats"
         self._tensors += 1
         return Tensor(f"t{self._tensors}", dtype, shape, *(() if dtype.is_float else (low, high)))
 

@@ -8,16 +8,20 @@ from typing import Any
 import numpy as np
 
 from samewise.errors import Unsupported
+from samewise.ir import numbers
 from samewise.ir.dtypes import BOOL, FLOAT64, INDEX, INT64, DType
 from samewise.ir.elements import Tensor, reduce
 from samewise.ir.expr import Expr, Shape, Term, axes, dtype_of, highest, lowest, symbol, varies
 from samewise.ir.graph import Compute, Condition, DataCheck, Definition, Failure, Read, Reason, Sort, Update
-from samewise.ir.scalars import all_of, cast, equal, not_
+from samewise.ir.rewriting import loads, substitute, walk
+from samewise.ir.scalars import all_of, cast, equal, not_, select
 from samewise.ir.trace import Step, TensorExample
 from samewise.operators.builder import Builder
-from samewise.operators.values import Contents, Storage, Value, as_shape, of_tensor, replaced, whole
+from samewise.operators.values import Contents, Storage, Value, as_shape, of_parts, of_tensor, replaced, whole
 
 _MOST_UNROLLED = 1 << 14
+_MOST_CHEAP_STEPS = 24
+_SLOW = {*numbers.MATH, "reduce"} - {"floor", "ceil", "trunc", "rint", "sqrt", "copysign"}
 
 
 class RaisedAsTraced(Exception):
@@ -119,13 +123,30 @@ class Call:
         """A tensor whose element is `element(*indices)`, cast to `dtype`: by default, that of eager's result."""
         shape, dtype = as_shape(shape), dtype or self.dtype
         body = cast(element(*axes(shape)), dtype)
+        if not dtype.is_complex:
+            return self._computed(shape, body, dtype)
+        result = of_parts(*(self._computed(shape, part, dtype.part) for part in body.args))
+        apart = result.storage.contents.element
+
+        def in_pairs(indices: Shape) -> Term:
+            """A little arithmetic costs less than two tensors that are written only to be interleaved."""
+            if isinstance(indices[-1], int):
+                return apart(indices)
+            return select(equal(indices[-1], 0), *substitute(body, dict(zip(axes(shape), indices, strict=False))).args)
+
+        if _is_cheap(body):
+            result.storage.contents = Contents(in_pairs)
+        return result
+
+    def _computed(self, shape: Shape, body: Term, dtype: DType) -> Value:
         node = self.builder.computed.get((shape, body))
         if node is None or node.output.dtype is not dtype:
             output = self.builder.tensor(dtype, shape, lowest(body), highest(body))
             node = self.builder.computed[shape, body] = Compute(output, body, origins=self.origins)
             self.builder.nodes.append(node)
         # An `arange` or a `full` is seen through, so that checks on it can be proved.
-        element = node.output.__getitem__ if isinstance(body, Expr) and body.reads else node.at
+        is_stored = isinstance(body, Expr) and (body.reads or any(each.op in _SLOW for each in walk([body], varies)))
+        element = node.output.__getitem__ if is_stored else node.at
         return whole(Storage(dtype, shape, Contents(element, node.output)))
 
     def update(
@@ -142,10 +163,17 @@ class Call:
         Where it does not write, nothing that `what` loads is read. For the last two, see `Update`.
         """
         extents = as_shape(extents)
-        output = self.builder.tensor(initial.dtype, initial.shape)
-        indices, value, condition = step(of_tensor(output), *axes(extents))
-        parts = initial[axes(initial.shape)], extents, tuple(indices), cast(value, output.dtype), condition
-        return self.define(Update(output, *parts, independent, is_scan, origins=self.origins))
+        starts = initial.parts() if initial.is_complex else [initial]
+        outputs = [self.builder.tensor(start.dtype, start.shape) for start in starts]
+        current = of_parts(*map(of_tensor, outputs)) if initial.is_complex else of_tensor(*outputs)
+        indices, value, condition = step(current, *axes(extents))
+        values = cast(value, initial.dtype).args if initial.is_complex else [cast(value, initial.dtype)]
+        for start, output, part in zip(starts, outputs, values, strict=True):
+            if any(each.detail in outputs and each.detail is not output for each in loads(part)):
+                raise Unsupported(f"each step of {self.name} mixes the parts of complex numbers")
+            fields = start[axes(start.shape)], extents, tuple(indices), part, condition
+            self.define(Update(output, *fields, independent, is_scan, origins=self.origins))
+        return current.copy()
 
     def sort(self, keys: Value, count: Term | None = None) -> Value:
         """The int64 positions that stably sort the last axis of int64 `keys`, or the first `count` of them."""
@@ -174,7 +202,8 @@ class Call:
         return number
 
     def tensor_of(self, value: Value) -> Tensor:
-        """A tensor that holds just the elements of `value`."""
+        """A tensor that holds just the elements of `value`: if they are complex, with a last axis for their parts."""
+        value = value.copy().as_real() if value.is_complex else value
         if value.to_storage is not None or value.storage.contents.tensor is None:
             value = self.compute(value.shape, lambda *indices: value[indices], value.dtype)
         assert value.storage.contents.tensor is not None
@@ -219,6 +248,11 @@ class Call:
         advice: Term = None,
     ) -> Reason:
         return Reason(failure, self.number, self.step.origin, error.__name__, f"{self.name} {message}", values, advice)
+
+
+def _is_cheap(body: Term) -> bool:
+    steps = [each for each in walk([body], varies) if each.dtype.is_float]
+    return len(steps) <= _MOST_CHEAP_STEPS and not any(each.op in _SLOW for each in steps)
 
 
 def simpler(a: Term, b: Term) -> Term:

@@ -157,7 +157,7 @@ class _Lowering:
         step = op.step
         arguments, keywords = self._look_up(step.arguments), {key: self._look_up(each) for key, each in step.keywords}
         tensors = [value for slot in _reads(step) if isinstance(value := self.values[slot], Value)]
-        rule = self._rule(step)
+        rule = _rule(step, _is_complex((arguments, *keywords.values(), *(each.dtype for each in op.examples))))
         for number in () if step.operator in python.STEPS else (self.values[slot] for slot in _reads(step)):
             if isinstance(number, Expr) and _may_overflow(number):
                 _require_int64(op, number)
@@ -197,14 +197,6 @@ class _Lowering:
             else:
                 self._assign(example.slot, result)
 
-    def _rule(self, step: Step) -> Rule:
-        rule = python.STEPS.get(step.operator) or rule_for(step.operator)
-        if rule is None and step.writes:
-            rule = next(filter(None, map(rule_for, pure_forms(step.operator))), None)
-        if rule is None:
-            raise Unsupported(f"samewise has no code for {step.operator}")
-        return rule
-
     def _write_result(self, op: Call, slot: Slot, result: Value, operands: list[Value], resizes: bool) -> None:
         target = self._tensor_in(slot)
         if not resizes:
@@ -240,18 +232,21 @@ class _Lowering:
             None if example is None or example.slot in step.writes else self._unknown(example, f"{op.number}.{k}")
             for k, example in enumerate(step.results)
         ]
-        written = [builder.tensor(target.dtype, target.shape) for target in map(self._tensor_in, step.writes)]
+        written = [builder.tensor(x.dtype.part, x.as_real().shape) for x in map(self._tensor_in, step.writes)]
         devices = {slot: self.devices[slot] for slot in held if slot in self.devices}
-        builder.nodes.append(TorchCall(step, held, (*results, *written), why, op.number, devices, origins=op.origins))
+        paired = frozenset(slot for slot, value in arguments.items() if _is_complex(value))
+        builder.nodes.append(
+            TorchCall(step, held, (*results, *written), why, op.number, devices, paired, origins=op.origins)
+        )
         builder.is_cut = True
         for example, result in zip(step.results, results, strict=True):
             if isinstance(example, TensorExample) and isinstance(result, Tensor):
-                self._assign(example.slot, aliasing.as_traced(op, of_tensor(result), example, []))
+                self._assign(example.slot, aliasing.as_traced(op, _seen_as(result, example.dtype), example, []))
             elif example is not None and result is not None:
                 self._assign(example.slot, result)
         for slot, tensor in zip(step.writes, written, strict=True):
             aliasing.require_no_overlap(op, self._tensor_in(slot), [])
-            self._write(op, self._tensor_in(slot), of_tensor(tensor))
+            self._write(op, self._tensor_in(slot), _seen_as(tensor, self._tensor_in(slot).dtype))
 
     def _unknown(self, example: TensorExample | NumberExample, label: str) -> Tensor | Expr:
         if isinstance(example, NumberExample):
@@ -262,7 +257,26 @@ class _Lowering:
         assert isinstance(example.dtype, DType)
         shape = tuple(symbol(f"result{label}.shape[{axis}]") for axis in range(len(example.shape)))
         self.builder.bind(dict(zip(shape, example.shape, strict=True)))
-        return self.builder.tensor(example.dtype, shape)
+        return self.builder.tensor(example.dtype.part, (*shape, 2) if example.dtype.is_complex else shape)
+
+
+def _seen_as(tensor: Tensor, dtype: object) -> Value:
+    return of_tensor(tensor).as_complex() if _is_complex(dtype) else of_tensor(tensor)
+
+
+def _rule(step: Step, is_complex: bool) -> Rule:
+    rule = python.STEPS.get(step.operator) or rule_for(step.operator, is_complex)
+    if rule is None and step.writes:
+        rule = next(filter(None, (rule_for(form, is_complex) for form in pure_forms(step.operator))), None)
+    if rule is None:
+        raise Unsupported(f"samewise has no code for {step.operator}{' with complex numbers' if is_complex else ''}")
+    return rule
+
+
+def _is_complex(argument: Any) -> bool:
+    if isinstance(argument, tuple):
+        return any(map(_is_complex, argument))
+    return argument.is_complex if isinstance(argument, Value | DType) else isinstance(argument, complex)
 
 
 def _may_overflow(number: Expr) -> bool:

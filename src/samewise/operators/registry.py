@@ -12,6 +12,8 @@ Rule = Callable[..., Any]
 AnyRule = TypeVar("AnyRule", bound=Rule)
 
 _rules: dict[str, Rule] = {}
+# For the steps in which a tensor, a number or a type is complex. None stands for the operator's ordinary rule.
+_complex_rules: dict[str, Rule | None] = {}
 
 
 def lowers(*names: str) -> Callable[[AnyRule], AnyRule]:
@@ -20,22 +22,34 @@ def lowers(*names: str) -> Callable[[AnyRule], AnyRule]:
     A rule takes a `Call`, then the operator's arguments. It returns a `Value` or a number for each result.
     The forms `add_` and `add.out` are derived from it, unless they have rules of their own.
     """
-
-    def register(rule: AnyRule) -> AnyRule:
-        for name in names:
-            key = name.replace("::", ".") if "::" in name else f"aten.{name}"
-            if key in _rules:
-                raise ValueError(f"{key} has two rules")
-            _rules[key] = rule
-        return rule
-
-    return register
+    return functools.partial(_register, _rules, names)
 
 
-def rule_for(operator: str) -> Rule | None:
+def lowers_complex(*names: str) -> Callable[[AnyRule], AnyRule]:
+    """Registers a rule for the steps in which something is complex."""
+    return functools.partial(_register, _complex_rules, names)
+
+
+def holds_for_complex(*names: str) -> None:
+    """Says that the ordinary rules of these operators are right for complex numbers too."""
+    _register(_complex_rules, names, None)
+
+
+def _register(table: dict[str, Any], names: tuple[str, ...], rule: Any) -> Any:
+    for name in names:
+        key = name.replace("::", ".") if "::" in name else f"aten.{name}"
+        if key in table:
+            raise ValueError(f"{key} has two rules")
+        table[key] = rule
+    return rule
+
+
+def rule_for(operator: str, is_complex: bool = False) -> Rule | None:
     """The rule that was registered for just this operator, such as "aten.add.Tensor"."""
     _import_families()
-    return _rules.get(operator) or _rules.get(operator.rpartition(".")[0])
+    table = _complex_rules if is_complex else _rules
+    key = next((key for key in (operator, operator.rpartition(".")[0]) if key in table), None)
+    return None if key is None else table[key] or rule_for(operator)
 
 
 def pure_forms(operator: str) -> list[str]:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from samewise.ir.dtypes import DType
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Shape, Term
+from samewise.ir.pairs import pair
 from samewise.ir.scalars import all_of, any_of, bitcast, cast, equal, maximum, select
 
 IndexMap: TypeAlias = Callable[[Shape], Shape]
@@ -58,6 +59,8 @@ class Value:
     `root` is the storage that the value shares if all its `links` are views. A new tensor is taken to be dense,
     unless it `has_own_strides`. With `read_as`, the storage's bits are seen as that type, which has the same width.
     `usual_order` gives eager's order of a new tensor's axes, which an example with axes of length 1 does not show.
+
+    A storage holds no complex numbers. If a value `is_complex`, its index maps take one more index, for the part.
     """
 
     storage: Storage
@@ -69,6 +72,8 @@ class Value:
     links: tuple[Link, ...] = ()
     position: int | None = None
     read_as: DType | None = None
+    is_complex: bool = False
+    is_conjugate: bool = False
     name: str = ""
     has_own_strides: bool = False
     view_if: Callable[[], Term] | None = field(default=None, repr=False)
@@ -78,7 +83,10 @@ class Value:
         indices = tuple(indices) if isinstance(indices, tuple | list) else (indices,)
         if len(indices) != self.rank:
             raise TypeError(f"{len(indices)} indices for a tensor of rank {self.rank}")
-        return self._element_in(self.storage.contents, indices)
+        if not self.is_complex:
+            return self._element_in(self.storage.contents, indices)
+        real, imaginary = (self._element_in(self.storage.contents, (*indices, part)) for part in (0, 1))
+        return pair(real, -imaginary if self.is_conjugate else imaginary)
 
     def _element_in(self, contents: Contents, indices: Shape) -> Term:
         element = contents.element(self.to_storage(indices) if self.to_storage else indices)
@@ -92,7 +100,8 @@ class Value:
 
     @property
     def dtype(self) -> DType:
-        return self.read_as or self.storage.dtype
+        dtype = self.read_as or self.storage.dtype
+        return dtype.complex if self.is_complex else dtype
 
     @property
     def rank(self) -> int:
@@ -153,26 +162,50 @@ class Value:
             return tuple(address(unit) - origin for unit in units), self.offset + origin
 
         def to_storage(indices: Shape) -> Shape:
-            indices = tuple(to_parent(indices))
+            indices = (*to_parent(indices[: len(shape)]), *indices[len(shape) :])
             return inner(indices) if inner else indices
 
         def from_storage(indices: Shape) -> tuple[Term, Shape]:
             assert from_parent is not None
             in_parent, indices = inverse(indices) if inverse else (True, indices)
-            in_view, indices = from_parent(indices)
-            return all_of(in_parent, in_view), tuple(indices)
+            in_view, own = from_parent(indices[: self.rank])
+            return all_of(in_parent, in_view), (*own, *indices[self.rank :])
 
         invertible = from_parent is not None and (inner is None or inverse is not None)
-        backwards = from_storage if invertible else None
-        return Value(
-            self.storage, shape, layout, self.root, to_storage, backwards, self.links, self.position, self.read_as
-        )
+        view = self._relative(shape, layout)
+        view.to_storage, view.from_storage = to_storage, from_storage if invertible else None
+        return view
 
     def alias(self) -> Value:
-        maps = self.to_storage, self.from_storage
-        return Value(
-            self.storage, self.shape, lambda: self._layout, self.root, *maps, self.links, self.position, self.read_as
-        )
+        return self._relative(self.shape, lambda: self._layout)
+
+    def _relative(self, shape: Shape, layout: Callable[[], tuple[Shape, Term]]) -> Value:
+        memory = self.root, self.to_storage, self.from_storage, self.links, self.position
+        return Value(self.storage, shape, layout, *memory, self.read_as, self.is_complex, self.is_conjugate)
+
+    def as_real(self) -> Value:
+        """The floats in a complex value's memory, which are not conjugated. A real value is itself."""
+        if not self.is_complex:
+            return self
+        view = self._relative((*self.shape, 2), lambda: ((*(2 * each for each in self.strides), 1), 2 * self.offset))
+        view.is_complex = view.is_conjugate = False
+        return view
+
+    def as_complex(self) -> Value:
+        """Pairs along the last axis as complex numbers. The caller has checked that it has two elements."""
+        pairs = self if self.shape[-1] == 2 else self.sliced(self.rank - 1, 0, 2)
+        view = pairs._relative(self.shape[:-1], lambda: (tuple(n // 2 for n in self.strides[:-1]), self.offset // 2))
+        view.is_complex = True
+        return view
+
+    def conjugated(self) -> Value:
+        view = self.alias()
+        view.is_conjugate = self.is_complex and not self.is_conjugate
+        return view
+
+    def parts(self) -> list[Value]:
+        """Copies of the real parts and of the imaginary parts."""
+        return [self.copy().as_real().selected(self.rank, part) for part in (0, 1)]
 
     def retyped(self, dtype: DType) -> Value:
         """The same bits as another type of the same width."""
@@ -185,6 +218,12 @@ class Value:
 
     def copy(self, order: Iterable[int] | None = None) -> Value:
         """A storage of its own with the present contents. No element moves until something needs it to."""
+        if self.is_complex:
+            pairs = self.as_real().copy(None if order is None else (*order, self.rank))
+            if self.is_conjugate:
+                stored = pairs.storage.contents.element
+                pairs.storage.contents = Contents(lambda i: select(equal(i[-1], 0), part := stored(i), -part))
+            return pairs.as_complex()
         contents = self.storage.contents
         mapped = Contents(functools.partial(self._element_in, contents)) if self.to_storage else contents
         return whole(Storage(self.dtype, self.shape, mapped, None if order is None else tuple(order)))
@@ -260,6 +299,13 @@ def whole(storage: Storage) -> Value:
 
 def of_tensor(tensor: Tensor) -> Value:
     return whole(Storage(tensor.dtype, tensor.shape, Contents(tensor.__getitem__, tensor)))
+
+
+def of_parts(real: Value, imaginary: Value) -> Value:
+    """A complex value whose parts stay in tensors of their own, as vectors want them, until they are seen in pairs."""
+    real, imaginary = real.copy(), imaginary.copy()
+    contents = Contents(lambda i: select(equal(i[-1], 0), real[i[:-1]], imaginary[i[:-1]]))
+    return whole(Storage(real.dtype, (*real.shape, 2), contents)).as_complex()
 
 
 def _common_order(operands: list[Value], rank: int) -> tuple[int, ...] | None:

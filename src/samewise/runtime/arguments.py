@@ -20,17 +20,16 @@ def bind(graph: Graph, leaves: Sequence[Any]) -> tuple[Values, Places]:
         else:
             values[argument.value] = leaf
     for external in graph.externals:
-        is_flat = external.flat
-        places[external.tensor] = (
-            _bind_flat(graph, external, leaves, values) if is_flat else leaves[external.positions[0]]
-        )
+        position = external.positions[0]
+        leaf = _bind_flat(graph, external, leaves, values) if external.flat else leaves[position]
+        places[external.tensor] = kind_of(leaf).as_real(leaf) if graph.dtypes[position].is_complex else leaf
     return values, places
 
 
 def _bind_flat(graph: Graph, external: External, leaves: Sequence[Any], values: Values) -> Any:
     """Gives values to the strides and offsets of the leaves in one memory, and returns the leaf at its start."""
-    size, members = external.tensor.dtype.itemsize, [leaves[position] for position in external.positions]
-    arrays = kind_of(members[0])
+    members = [leaves[position] for position in external.positions]
+    size, arrays = members[0].itemsize, kind_of(members[0])
     first = min((leaf for leaf in members if 0 not in leaf.shape), key=arrays.address, default=members[0])
     start, span = arrays.address(first), 0
     for position, leaf in zip(external.positions, members, strict=True):

@@ -56,6 +56,7 @@ def _run(node: TorchCall, arguments: dict[Slot, Any]) -> list[Any] | None:
     """One value for each of `node.results`, each tensor contiguous and new; or None, if they are of other kinds."""
     step = node.step
     with torch.no_grad():
+        arguments.update({slot: torch.view_as_complex(arguments[slot]) for slot in node.complex_slots})
         arguments.update({slot: arguments[slot].clone() for slot in step.writes})
         shapes = [arguments[slot].shape for slot in step.writes]
         try:
@@ -65,10 +66,16 @@ def _run(node: TorchCall, arguments: dict[Slot, Any]) -> list[Any] | None:
         results += [arguments[slot] for slot in step.writes]
         if len(results) != len(node.results) or shapes != [arguments[slot].shape for slot in step.writes]:
             return None
+        results = list(map(_as_floats, results))
         if not all(map(_fits, node.results, results)):
             return None
         given = {x.untyped_storage().data_ptr() for x in arguments.values() if isinstance(x, torch.Tensor)}
         return [_own(x, given) if isinstance(x, torch.Tensor) else x for x in results]
+
+
+def _as_floats(result: Any) -> Any:
+    is_complex = isinstance(result, torch.Tensor) and result.is_complex()
+    return torch.view_as_real(result.resolve_conj()) if is_complex else result
 
 
 def _fits(declared: Any, result: Any) -> bool:

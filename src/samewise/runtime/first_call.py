@@ -14,7 +14,7 @@ from samewise.capture.difference import with_empty_filled
 from samewise.capture.marks import copy_leaves, random_state_kept
 from samewise.capture.state import is_random, slots_that_follow
 from samewise.errors import DeviceFailure
-from samewise.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from samewise.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from samewise.ir.trace import Slot, Trace
 from samewise.runtime.placing import placed_with
 
@@ -77,7 +77,7 @@ def _open_choices(trace: Trace) -> Iterator[Slot]:
 
 
 def _tolerance(trace: Trace) -> float:
-    dtypes = {each.dtype for each in trace.examples}
+    dtypes = {each.dtype.part for each in trace.examples if isinstance(each.dtype, DType)}
     return max((tolerance for dtype, tolerance in _TOLERANCES.items() if dtype in dtypes), default=0.0)
 
 
@@ -86,6 +86,8 @@ def difference_between(got: torch.Tensor, expected: torch.Tensor, tolerance: flo
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return f"it is {got.dtype}{list(got.shape)}, not {expected.dtype}{list(expected.shape)}"
     got = got.to(expected.device)
+    if got.is_complex():
+        got, expected = (torch.view_as_real(x.resolve_conj()) for x in (got, expected))
     if torch.equal(got, expected):
         return None
     are_floats = got.isfinite() & expected.isfinite() & got.is_floating_point()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from samewise.calls.arrays import NUMPY, Arrays, torch_arrays
+from samewise.calls.arrays import NUMPY, Arrays, is_complex, torch_arrays
 from samewise.errors import warn_of_rounding
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
@@ -32,10 +32,18 @@ def results_of(graph: Graph, leaves: Sequence[Any], values: Values, places: Plac
     def result(each: Any) -> Any:
         if isinstance(each, Alias):
             base = memory[each.base] if isinstance(each.base, Tensor) else leaf(each.base)
-            view = arrays.view(base, value.shape(each.shape), value.shape(each.strides), value(each.offset))
-            return arrays.retyped(view, each.dtype)
+            return _view(each, base, value, arrays)
         return (
             memory[each] if isinstance(each, Tensor) else leaf(each.number) if isinstance(each, Slot) else value(each)
         )
 
     return list(map(result, graph.results))
+
+
+def _view(alias: Alias, base: Any, value: Evaluator, arrays: Arrays) -> Any:
+    shape, strides, offset = value.shape(alias.shape), value.shape(alias.strides), value(alias.offset)
+    base = arrays.as_real(base) if is_complex(base) else base
+    if not alias.dtype.is_complex:
+        return arrays.retyped(arrays.view(base, shape, strides, offset), alias.dtype)
+    pairs = arrays.view(base, (*shape, 2), (*(2 * stride for stride in strides), 1), 2 * offset)
+    return arrays.as_complex(arrays.retyped(pairs, alias.dtype.part), alias.is_conjugate)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from samewise.calls.arrays import NUMPY, Arrays, torch_arrays
+from samewise.calls.arrays import NUMPY, Arrays, is_conjugate, torch_arrays
 from samewise.calls.effects import Effects
 from samewise.calls.signatures import Signature, overlapping
 from samewise.calls.trees import Structure
@@ -90,7 +90,10 @@ class Variant:
         inputs = len(recording.trace.inputs)
         self.state = [e.positions[0] for e in graph.externals if e.positions[0] >= inputs]
         self._fixed = [(position, repr(value)) for position, value in recording.fixed.items()]
-        self._weights = tuple(recording.weights) if self.state or _returns_weights(graph, inputs) else ()
+        used_in_place = [recording.weights[position - inputs] for position in (*self.state, *_returned(graph, inputs))]
+        self._weights = tuple(recording.weights) if used_in_place else ()
+        if any(map(is_conjugate, used_in_place)):
+            raise Unsupported("a weight that is a lazily conjugated view keeps changing, or is returned")
         if any(set(group) & {k - inputs for k in self.state} for group in overlapping(self._weights)):
             raise Unsupported("the model writes to a weight that shares its memory with another")
         has_effects = graph.writes or graph.roundings or recording.result.cls is Effects
@@ -189,9 +192,10 @@ class Variant:
         return miss
 
 
-def _returns_weights(graph: Graph, inputs: int) -> bool:
+def _returned(graph: Graph, inputs: int) -> list[int]:
+    """The positions of the weights that are results, or whose views are."""
     bases = (getattr(result, "base", getattr(result, "number", None)) for result in graph.results)
-    return any(isinstance(base, int) and base >= inputs for base in bases)
+    return [base for base in bases if isinstance(base, int) and base >= inputs]
 
 
 def error_for(miss: Miss, *details: str) -> Exception:

@@ -21,6 +21,7 @@ from samewise.ir.dtypes import FLOAT32, INDEX, INT64
 from samewise.ir.elements import Tensor, load
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term, dtype_of, highest, lowest, varies
+from samewise.ir.fourier import Fourier, FourierTable
 from samewise.ir.graph import (
     Attention,
     Compute,
@@ -102,7 +103,7 @@ class _Confiner:
         elif isinstance(node, Read | DataCheck):
             _expect(node.inputs[0].shape == (), "a number is read from a tensor with axes")
         else:
-            kinds = Compute | Concatenation | Update | MatMul | Attention | Convolution | Sort
+            kinds = Compute | Concatenation | Update | MatMul | Attention | Convolution | Sort | Fourier | FourierTable
             _expect(isinstance(node, kinds), "an unknown node")
             _expect(len(node.outputs[0].shape) <= limits.RANK, f"a tensor has more than {limits.RANK} axes")
             node = self._confined(node)
@@ -113,6 +114,9 @@ class _Confiner:
         if isinstance(node, Convolution):
             self._insist(_is_convolution(node), "has a convolution whose shapes do not fit")
             self._require_narrow(*node.padding, *map(math.prod, zip(node.output.shape[2:], node.stride, strict=True)))
+        elif isinstance(node, Fourier | FourierTable):
+            self._insist(node.fits, "has a Fourier transform whose shapes do not fit")
+            self._require_narrow(node.transform.length)
         elif isinstance(node, Sort):
             keys, kept = node.keys.shape, node.output.shape
             fits = node.keys.dtype is INT64 and len(keys) > 0 and keys[:-1] == kept[:-1] and kept[-1] <= keys[-1]

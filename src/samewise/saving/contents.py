@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from samewise.calls.arrays import NUMPY, kind_of, span_of
+from samewise.calls.arrays import NUMPY, is_conjugate, kind_of, span_of
 from samewise.calls.signatures import Kind, TensorKind
 from samewise.calls.trees import Structure
 from samewise.errors import CompileError, LoadError, Origin, Unsupported
@@ -86,12 +86,13 @@ class _Weights:
     def add(self, name: str, tensor: Any, dtype: DType, is_literal: bool, is_state: bool) -> str:
         arrays = kind_of(tensor)
         contents = NUMPY.adopt(tensor, dtype).tobytes() if is_literal else arrays.address(tensor)
-        key = contents, dtype, tuple(tensor.shape), arrays.strides(tensor)
+        key = contents, dtype, tuple(tensor.shape), arrays.strides(tensor), is_conjugate(tensor)
         if key not in self._names:
             name = name.encode(errors="replace").decode()
             while name in self.arrays or name in (DESCRIPTION, "__metadata__"):
                 name += f"#{len(self.arrays)}"
-            self._names[key], self.arrays[name] = name, _as_stored(NUMPY.adopt(tensor, dtype))
+            stored = _as_stored(NUMPY.adopt(tensor, dtype))
+            self._names[key], self.arrays[name] = name, NUMPY.as_real(stored) if dtype.is_complex else stored
         if is_state and (name := self._names[key]) not in self.state:
             # Calls may go on while the file is written.
             self.arrays[name] = self.arrays[name].copy()
@@ -217,6 +218,9 @@ def _check_inputs(trace: Trace, kinds: list[Kind]) -> None:
 
 
 def _weight(stored: Array, example: TensorExample) -> Array:
+    if isinstance(example.dtype, DType) and example.dtype.is_complex:
+        require(stored.dtype == example.dtype.part.numpy and stored.shape[-1:] == (2,), "a weight is not of pairs")
+        stored = NUMPY.as_complex(stored)
     require(isinstance(example.dtype, DType) and stored.dtype == example.dtype.numpy, "a weight is of two types")
     if is_contiguous(example.shape, example.strides):
         require(stored.shape == example.shape, "a weight has two shapes")

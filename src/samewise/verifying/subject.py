@@ -108,6 +108,6 @@ class _Float64(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 def _widened(value: Any) -> Any:
-    if isinstance(value, torch.dtype) and value.is_floating_point:
-        return torch.float64
-    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+    if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+        return torch.complex128 if value.is_complex else torch.float64
+    return value.to(_widened(value.dtype)) if isinstance(value, torch.Tensor) else value

@@ -6,12 +6,15 @@ from samewise.codegen.kernel import Context, Kernel
 from samewise.codegen.reuse import reusing
 from samewise.cpu.kernels.attention import attention_kernel
 from samewise.cpu.kernels.depthwise import depthwise_kernel
+from samewise.cpu.kernels.fourier import fourier_kernel
+from samewise.cpu.kernels.fourier_tables import fourier_table_kernel
 from samewise.cpu.kernels.loops import compute_kernels, concatenation_kernels, update_kernels
 from samewise.cpu.kernels.product import product_kernel
 from samewise.cpu.kernels.scans import scan_kernel
 from samewise.cpu.kernels.set_bits import set_bits_kernel
 from samewise.cpu.kernels.sorting import sort_kernel
 from samewise.cpu.kernels.winograd import winograd_kernel
+from samewise.ir.fourier import Fourier, FourierTable
 from samewise.ir.graph import Attention, Compute, Concatenation, Node, SetBits, Sort, Update
 from samewise.ir.scans import Scan
 from samewise.ir.tiled import Depthwise, Product, Winograd
@@ -36,6 +39,10 @@ def _anew(node: Node, context: Context) -> list[Kernel]:
             return [scan_kernel(node, context)]
         case Sort():
             return [sort_kernel(node, context)]
+        case Fourier():
+            return [fourier_kernel(node, context)]
+        case FourierTable():
+            return [fourier_table_kernel(node, context)]
         case Product():
             return [product_kernel(node, context)]
         case Depthwise():

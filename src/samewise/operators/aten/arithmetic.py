@@ -42,9 +42,10 @@ from samewise.operators.values import Value
 
 def _scaled_sum(op: Call, a: Operand, b: Operand, alpha: Term) -> Value:
     dtype = common_type(op, a, b)
-    if constant_value(alpha) == 1:
+    # Eager multiplies a complex number even by 1, so that an infinite part makes NaN of the other.
+    if constant_value(alpha) == 1 and not dtype.is_complex:
         return pointwise(op, scalars.add, a, b)
-    if constant_value(alpha) == -1 and dtype is not BOOL:
+    if constant_value(alpha) == -1 and dtype is not BOOL and not dtype.is_complex:
         return pointwise(op, scalars.subtract, a, b)
     factor = rounded(scalar(op, alpha, dtype), dtype)
     return pointwise(op, lambda p, q: fma(q, factor, p), a, b)

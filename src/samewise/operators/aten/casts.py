@@ -46,7 +46,7 @@ def common_type(op: Call, *operands: Operand) -> DType:
 
 def float_type(op: Call, *operands: Operand) -> DType:
     """The same for an operator that makes floats of integers: where no tensor is of floats, the default type."""
-    if any(isinstance(x, Value) and x.dtype.is_float for x in operands):
+    if any(x.dtype.part.is_float if isinstance(x, Value) else dtype_of(x).is_complex for x in operands):
         return result_type(*operands)
     return FLOAT64 if op.dtype is FLOAT64 and not op.step.writes else FLOAT32
 
@@ -71,6 +71,10 @@ def rounded(x: Term, dtype: DType) -> Term:
 def fits(number: Term, dtype: DType) -> Term:
     """Whether `c10::checked_convert` accepts a number. An unsigned type takes negative integers, and wraps them."""
     source = dtype_of(number)
+    if source.is_complex and dtype is not BOOL:
+        real, imaginary = cast(number, source).args
+        return all_of(fits(real, dtype.part), fits(imaginary, dtype.part) if dtype.is_complex else equal(imaginary, 0))
+    dtype = dtype.part
     if dtype in (BOOL, FLOAT64, source) or source is BOOL:
         return True
     if source.is_float:

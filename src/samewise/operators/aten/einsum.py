@@ -97,7 +97,7 @@ def einsum(op: Call, equation: str, tensors: Sequence[Value], *, path: Sequence[
         for label, size in zip(each.labels, each.value.shape, strict=True):
             (sizes[label],) = broadcast_shape(op, (sizes.get(label, 1),), (size,))
     sums = len(sizes) > len(output)
-    if sums and any(x.dtype is not op.dtype or not (x.dtype.is_float or x.dtype is INT64) for x in tensors):
+    if sums and any(x.dtype is not op.dtype or not (x.dtype.part.is_float or x.dtype is INT64) for x in tensors):
         raise Unsupported("the type of this einsum depends on the sizes of its operands")
     if any(x.dtype is not tensors[0].dtype for x in tensors):
         operands = [_Operand(rounded(op, each.value), each.labels) for each in operands]

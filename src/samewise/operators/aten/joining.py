@@ -12,12 +12,12 @@ from samewise.ir.expr import Shape, Term, axes, highest, lowest
 from samewise.ir.graph import Concatenation
 from samewise.ir.scalars import all_of, cast, constant, inside, maximum, select
 from samewise.ir.sizes import running_totals
-from samewise.operators.aten.casts import scalar
+from samewise.operators.aten.casts import converted, scalar
 from samewise.operators.aten.views import meshgrid
 from samewise.operators.broadcasting import broadcast_to, result_type
 from samewise.operators.call import Call
 from samewise.operators.registry import lowers
-from samewise.operators.values import Contents, Storage, Value, inserted, removed, replaced, whole
+from samewise.operators.values import Contents, Storage, Value, inserted, of_parts, removed, replaced, whole
 
 # One formula, which fuses with its neighbours, serves this many parts. Where their lengths are known, its kernel is cut
 # at their borders. Otherwise each element costs as much as all the parts.
@@ -26,6 +26,9 @@ _MOST_PARTS, _MOST_FIXED_PARTS = 8, 64
 
 def joined(op: Call, parts: Sequence[Value], axis: int, dtype: DType) -> Value:
     """The parts one after another along `axis`, in which alone they may differ."""
+    if dtype.is_complex:
+        halves = zip(*(converted(op, part, dtype).parts() for part in parts), strict=True)
+        return of_parts(*(joined(op, half, axis, dtype.part) for half in halves))
     others = removed(parts[0].shape, axis)
     for part in parts[1:]:
         message = f"needs equal sizes outside dimension {axis}, but has {{}} and {{}}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from samewise.ir import pairs
 from samewise.ir.dtypes import FLOAT32
 from samewise.ir.elements import reduce
 from samewise.ir.expr import Expr, Term, axes, variable
@@ -20,6 +21,9 @@ def matrix_product(op: Call, a: Value, b: Value) -> Value:
     batch = broadcast_shape(op, a.shape[:-2], b.shape[:-2])
     a, b = (broadcast_to(op, x, (*batch, *x.shape[-2:])) for x in (a, b))
     shape, dtype = (*batch, a.shape[-2], b.shape[-1]), a.dtype.computed_as
+    if dtype.is_complex:
+        ac, ad, bc, bd = (matrix_product(op, left, right) for left in a.parts() for right in b.parts())
+        return op.compute(shape, lambda *i: pairs.pair(ac[i] - bd[i], ad[i] + bc[i]), dtype)
 
     def factors(indices: tuple[Term, ...], k: Term) -> tuple[Term, Term]:
         return a.read((*indices[:-1], k), dtype), b.read((*indices[:-2], k, indices[-1]), dtype)

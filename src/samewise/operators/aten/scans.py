@@ -37,7 +37,7 @@ def last_or_zero(running: Value) -> Term:
 
 def accumulator(dtype: DType) -> DType:
     """What eager carries a running value in, on the CPU."""
-    return FLOAT64 if dtype is FLOAT32 else dtype.computed_as
+    return DType.COMPLEX128 if dtype.is_complex else FLOAT64 if dtype is FLOAT32 else dtype.computed_as
 
 
 def _logaddexp(a: Term, b: Term) -> Term:
