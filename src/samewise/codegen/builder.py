@@ -279,6 +279,11 @@ class Function:
         with self.at_entry():
             return self.emit(f"alloca [{size} x i8], align 64", "ptr")
 
+    def zeros(self, size: int) -> Register:
+        """That many bytes to read."""
+        self.declarations[f"@blank{size} = private constant [{size} x i8] zeroinitializer, align 64"] = None
+        return Register(self, f"@blank{size}", "ptr")
+
     def variable(self, initial: Operand, kind: str = "i64", lanes: int = 1) -> Variable:
         if isinstance(initial, Register):
             kind, lanes = initial.kind, max(initial.lanes, lanes)

@@ -247,7 +247,7 @@ class Emitter:
             mask = mask & uniform if mask else uniform
         elif uniform is not None:
             # Reading a harmless place costs less than a branch.
-            pointer = f.select(uniform, pointer, self._blank(count * BYTES[kind]))
+            pointer = f.select(uniform, pointer, f.zeros(count * BYTES[kind]))
         if lanes is not None and mask is not lanes.active and pointer.lanes == 1 and self._lacks_masks(kind):
             value = self._load_mostly_whole(pointer, kind, count, mask)
         else:
@@ -280,14 +280,10 @@ class Emitter:
         width = min(1 << span.bit_length() - 1, lanes.count)
         pointer = self.frame.pointer(node.detail).at(self._in_first_lane(address, lanes) + least, kind)
         if uniform is not None:
-            pointer = f.select(uniform, pointer, self._blank(span * BYTES[kind]))
+            pointer = f.select(uniform, pointer, f.zeros(span * BYTES[kind]))
         low, high = (f.load(pointer.at(start, kind), kind, width) for start in (0, span - width))
         places = (offset - least for offset in offsets)
         return f.shuffle(low, high, [place if place < width else place + 2 * width - span for place in places])
-
-    def _blank(self, size: int) -> Register:
-        self.f.declarations[f"@blank{size} = private constant [{size} x i8] zeroinitializer, align 64"] = None
-        return Register(self.f, f"@blank{size}", "ptr")
 
     def _reduce(self, node: Expr) -> Register:
         kind, variables = node.detail

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import platform
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from samewise.codegen import dots
 from samewise.codegen.dots import Dot
 from samewise.errors import Unsupported
+from samewise.ir.formats import Format
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,15 @@ class Target:
     def has_scalef(self) -> bool:
         return "avx512f" in self.needs
 
+    def dot_for(self, form: Format) -> Dot:
+        """The fastest that holds the format's integers. All give the same sums."""
+        fitting = [
+            dot
+            for dot in (dots.FMA, *self.dots)
+            if dot.left.bits >= form.activations.bits and dot.right.bits >= form.weights.bits
+        ]
+        return max(fitting, key=lambda dot: dot.per_cycle * dot.products_per_word)
+
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2", "lzcnt", "movbe")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
@@ -42,6 +53,20 @@ _EVERY = (
     Target("neon", "aarch64", "generic", "+neon", (), 4, 32, 1 << 20),
 )
 TARGETS = {target.name: target for target in _EVERY}
+
+
+def _extended(base: str, name: str, feature: str, *own: Dot) -> Target:
+    target = TARGETS[base]
+    features = ",".join(filter(None, (target.features, f"+{feature}")))
+    return dataclasses.replace(target, name=name, features=features, needs=(*target.needs, feature), dots=own)
+
+
+# By the name of the target that they extend. They differ from it only in the lower formats.
+EXTENDED = {
+    "avx512": _extended("avx512", "avx512-vnni", "avx512vnni", dots.DPWSSD, dots.DPBUSD),
+    "avx2": _extended("avx2", "avx2-vnni", "avxvnni", dots.DPWSSD, dots.DPBUSD),
+    "neon": _extended("neon", "neon-dot", "dotprod", dots.SDOT),
+}
 
 # With one of these, a model's own code is for a GPU, and whatever else is generated is for this CPU.
 CUDA, SIMULATED_CUDA = GPU_TARGETS = ("cuda", "cuda-simulated")

@@ -34,7 +34,7 @@ class Segment:
         self.cut = nodes[-1] if nodes and isinstance(nodes[-1], Read | TorchCall) else None
         self.checks = [node for node in nodes if isinstance(node, DataCheck)]
         self.flags = {tensor: k for k, tensor in enumerate(dict.fromkeys(check.failed for check in self.checks))}
-        own = dict.fromkeys(n.output for n in nodes if isinstance(n, Definition) and n.output not in aliases)
+        own = dict.fromkeys(t for n in nodes if isinstance(n, Definition) for t in n.outputs if t not in aliases)
         self.lifetimes: dict[Tensor, tuple[int, int]] = {}
         for k, kernel in enumerate(kernels):
             for tensor in (aliases.get(each, each) for each in kernel.parameters if isinstance(each, Tensor)):

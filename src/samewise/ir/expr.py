@@ -221,6 +221,12 @@ def variable(extent: Term) -> Term:
     return axis(-1 - next(_serials), extent)
 
 
+def fixed_extent(index: Expr) -> int:
+    """The extent of a variable that runs along a weight, which no call changes."""
+    assert isinstance(index.extent, int), f"{index} has extent {index.extent}"
+    return index.extent
+
+
 def dtype_of(term: Term) -> DType:
     if type(term) is Expr:
         return term.dtype

@@ -18,6 +18,7 @@ from samewise.errors import Origin
 from samewise.ir.dtypes import DType
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Shape, Term, axes
+from samewise.ir.formats import Rounding
 from samewise.ir.layout import Orders, channels_last, with_innermost
 from samewise.ir.rewriting import loads, substitute
 from samewise.ir.sizes import running_totals
@@ -253,9 +254,14 @@ class Sort(Definition):
 
 @dataclass(frozen=True, eq=False)
 class Contraction(Definition):
-    """A sum of products in float32. Eager's operands, widened exactly, and its result are of `precision`."""
+    """A sum of products in float32. Eager's operands, widened exactly, and its result are of `precision`.
+
+    `step` is the trace's step that it comes from. With a `rounding`, it may be computed in a lower format.
+    """
 
     precision: DType = field(kw_only=True)
+    step: int = field(default=0, kw_only=True)
+    rounding: Rounding | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

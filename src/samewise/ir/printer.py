@@ -28,7 +28,7 @@ _ATOM = 9
 _LONGEST = 400  # Shared operands are written out each time, so text can grow exponentially.
 
 
-_UNSHOWN = ("origins", "output", "reason", "precision")
+_UNSHOWN = ("origins", "output", "reason", "precision", "step", "rounding")
 
 
 class Printer:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from samewise.ir.dtypes import FLOAT32
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Shape, Term, make
+from samewise.ir.formats import Format
 from samewise.ir.graph import Definition, Members
 
 # What an epilogue calls the kernel's own result.
@@ -40,7 +41,7 @@ class Product(Tiled):
 
     `left` is one load, which gives zero where it is masked. It moves by a fixed stride along `depth`: by one, if it has
     a mask. The right factor is `panels[*batch, column // width, *taps, depth, column % width]`, padded with zeros,
-    where `width` is that of the tile.
+    where `width` is that of the tile. They may be 16-bit floats.
     """
 
     batch: tuple[Expr, ...]
@@ -68,6 +69,51 @@ class Product(Tiled):
         loops = [each for each in (*self.batch, *self.rows) if each is not member]
         others = (*self.place[1:], *loops, self.column, *self.taps, self.depth)
         return Members(member, others, (self.panels,) if member in self.batch else ())
+
+
+@dataclass(frozen=True)
+class IntegerWeights:
+    """A matrix in a lower format, whose depth is padded with zeros to `groups` of `group_size`.
+
+    `integers` is [panel, step, column, k], where a step is what the target's dot takes of a column at once. In int4, a
+    byte holds a column of the panel's first half and, above it, one of the second. `scales` is [panel, group, column].
+    So is `starts`, which a dot with unsigned activations starts its sums from, to cancel their offset.
+    """
+
+    format: Format
+    groups: int
+    group_size: int
+    integers: Tensor
+    scales: Tensor
+    starts: Tensor | None
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.integers, self.scales) if self.starts is None else (self.integers, self.scales, self.starts)
+
+    def __str__(self) -> str:
+        return self.format.name
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerProduct(Product):
+    """A product without a batch, whose `panels` are the integers of `weights`. `left` moves by one along `depth`.
+
+    If there is a `balance`, it is a gain and a shift for each step of `depth`, which are applied before rounding.
+    It sets the flag `overflow` if the activations are infinite, or so large that their squares are.
+    """
+
+    weights: IntegerWeights
+    overflow: Tensor
+    balance: tuple[Tensor, ...]
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.output, self.overflow)
+
+    @property
+    def whole_inputs(self) -> tuple[Tensor, ...]:
+        return (*self.weights.tensors, *self.balance)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,3 +174,21 @@ class Winograd(Window):
     @property
     def whole_inputs(self) -> tuple[Tensor, ...]:
         return (self.input, self.filters, self.taps, self.is_trained)
+
+
+@dataclass(frozen=True, eq=False)
+class IntegerWinograd(Winograd):
+    """The products at each point are in a lower format: `filters` are the integers of `weights`, which has a panel for
+    each point of each panel. `overflow` is as for `IntegerProduct`.
+    """
+
+    weights: IntegerWeights
+    overflow: Tensor
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.output, self.overflow)
+
+    @property
+    def whole_inputs(self) -> tuple[Tensor, ...]:
+        return (self.input, self.taps, self.is_trained, *self.weights.tensors)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,7 +13,18 @@ from samewise.ir import numbers
 from samewise.ir.dtypes import BOOL, FLOAT64, INDEX, INT64, DType
 from samewise.ir.elements import Tensor, reduce
 from samewise.ir.expr import Expr, Shape, Term, axes, dtype_of, highest, lowest, symbol, varies
-from samewise.ir.graph import Compute, Condition, DataCheck, Definition, Failure, Read, Reason, Sort, Update
+from samewise.ir.graph import (
+    Compute,
+    Condition,
+    Contraction,
+    DataCheck,
+    Definition,
+    Failure,
+    Read,
+    Reason,
+    Sort,
+    Update,
+)
 from samewise.ir.rewriting import loads, substitute, walk
 from samewise.ir.scalars import all_of, cast, equal, not_, select
 from samewise.ir.trace import Step, TensorExample
@@ -212,7 +224,9 @@ class Call:
     def define(self, node: Definition) -> Value:
         if objection := self.builder.objection_to(node):
             raise Unsupported(objection)
-        self.builder.nodes.append(node)
+        self.builder.nodes.append(
+            dataclasses.replace(node, step=self.number) if isinstance(node, Contraction) else node
+        )
         return of_tensor(node.output)
 
     def same_size(self, a: Term, b: Term, message: str, error: type[Exception] = RuntimeError) -> Term:

@@ -13,7 +13,7 @@ def constant_tensors(graph: Graph) -> set[Tensor]:
     found = set(graph.constants)
     fresh = {*graph.escaping, *(node.failed for node in graph.nodes if isinstance(node, DataCheck))}
     for node in graph.nodes:
-        if not isinstance(node, Definition) or node.output in fresh:
+        if not isinstance(node, Definition) or not fresh.isdisjoint(node.outputs):
             continue
         if found.issuperset(node.inputs) and not symbols(*_sizes(node)):
             found.add(node.output)

@@ -12,6 +12,7 @@ import numpy as np
 from samewise.calls.arrays import NUMPY, kind_of
 from samewise.codegen import code, llvm
 from samewise.codegen.baseline import host_target
+from samewise.codegen.extensions import with_checked_dots, with_extension
 from samewise.codegen.kernel import THREADS, Context, Kernel
 from samewise.codegen.targets import Target
 from samewise.compiler.build import Executable
@@ -21,7 +22,7 @@ from samewise.cpu.kernels.generate import kernels_for
 from samewise.cpu.passes.pipeline import optimise
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
-from samewise.ir.graph import Definition, Graph, Node
+from samewise.ir.graph import Contraction, Definition, Graph, Node
 from samewise.passes.constants import constant_tensors
 from samewise.runtime.arenas import Arenas, GuardedArenas
 from samewise.runtime.planning import PlannedSegment
@@ -34,6 +35,7 @@ class Cpu:
     is_gpu = False
 
     def __init__(self, target: Target, guards_pages: bool = False, runs_here: bool = True) -> None:
+        target = with_extension(target) if runs_here else target
         self.target, self.runs_here, self._guards_pages = target, runs_here, guards_pages
         self.name = f"{target} {guards_pages} {runs_here}"
         self._arenas = GuardedArenas() if guards_pages else Arenas()
@@ -46,9 +48,11 @@ class Cpu:
         return None
 
     def generate(self, graph: Graph, inspect: Inspect) -> tuple[Graph, Kernels]:
-        graph = optimise(graph, self.target, inspect)
+        is_lowered = any(isinstance(node, Contraction) and node.rounding for node in graph.nodes)
+        target = with_checked_dots(self.target) if is_lowered and self.runs_here else self.target
+        graph = optimise(graph, target, inspect)
         hint, constant = Evaluator(graph.example), constant_tensors(graph)
-        packing, running = (Context(each, graph.orders, hint) for each in (self._packer, self.target))
+        packing, running = (Context(each, graph.orders, hint) for each in (self._packer, target))
         nodes = (node for node in graph.nodes if isinstance(node, Definition))
         return graph, {node: kernels_for(node, packing if node.output in constant else running) for node in nodes}
 

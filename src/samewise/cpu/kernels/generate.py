@@ -8,6 +8,7 @@ from samewise.cpu.kernels.attention import attention_kernel
 from samewise.cpu.kernels.depthwise import depthwise_kernel
 from samewise.cpu.kernels.fourier import fourier_kernel
 from samewise.cpu.kernels.fourier_tables import fourier_table_kernel
+from samewise.cpu.kernels.integer_product import integer_product_kernel
 from samewise.cpu.kernels.loops import compute_kernels, concatenation_kernels, update_kernels
 from samewise.cpu.kernels.product import product_kernel
 from samewise.cpu.kernels.scans import scan_kernel
@@ -17,11 +18,11 @@ from samewise.cpu.kernels.winograd import winograd_kernel
 from samewise.ir.fourier import Fourier, FourierTable
 from samewise.ir.graph import Attention, Compute, Concatenation, Node, SetBits, Sort, Update
 from samewise.ir.scans import Scan
-from samewise.ir.tiled import Depthwise, Product, Winograd
+from samewise.ir.tiled import Depthwise, IntegerProduct, Product, Winograd
 
 
 def kernels_for(node: Node, context: Context) -> list[Kernel]:
-    if all(0 in output.shape for output in node.outputs):
+    if any(0 in output.shape for output in node.outputs):
         return []
     # A concatenation is one of a kind, and has too many formulas to be worth comparing.
     return concatenation_kernels(node, context) if isinstance(node, Concatenation) else reusing(_anew, node, context)
@@ -43,6 +44,8 @@ def _anew(node: Node, context: Context) -> list[Kernel]:
             return [fourier_kernel(node, context)]
         case FourierTable():
             return [fourier_table_kernel(node, context)]
+        case IntegerProduct():
+            return [integer_product_kernel(node, context)]
         case Product():
             return [product_kernel(node, context)]
         case Depthwise():

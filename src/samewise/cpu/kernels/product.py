@@ -12,8 +12,11 @@ from collections.abc import Iterator
 
 from samewise.codegen.builder import Register
 from samewise.codegen.emitter import Emitter, Lanes
+from samewise.codegen.instructions import kind_of
 from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
+from samewise.cpu.kernels.epilogues import TileEpilogue
 from samewise.cpu.kernels.tiles import (
+    WEIGHT_BYTES_PER_CYCLE,
     Accumulators,
     Prefetch,
     Steps,
@@ -23,15 +26,12 @@ from samewise.cpu.kernels.tiles import (
     outgrows_caches,
     unrolling,
 )
-from samewise.ir.expr import Expr, lowest, variable, variables_of
-from samewise.ir.layout import as_one_axis, linear_in, stride_along
-from samewise.ir.rewriting import loads
+from samewise.ir.expr import Expr, lowest, variable
+from samewise.ir.layout import as_one_axis, linear_in
 from samewise.ir.scalars import clamp, equal, maximum, select
-from samewise.ir.tiled import SUM, Product
+from samewise.ir.tiled import Product
 
 _TASKS_PER_THREAD = 6
-# What one core gets from beyond its own caches. For a few rows, this is all the time that there is.
-_WEIGHT_BYTES_PER_CYCLE = 6
 _LONG_DEPTH = 256
 # A longer sum is made in pieces that start from zero, which keeps its rounding near that of eager's BLAS.
 _LONGEST_SUM = 384
@@ -55,9 +55,10 @@ class _Generator:
         self.row, self.tap = variable(maximum(self.rows, 2) if self.rows == 1 else self.rows), variable(self.taps)
         left = frame.flattened(node.left)
         start, self.stride, _ = linear_in(left.args[1], node.depth)
-        terms = [start, left.args[0], frame.flattened(node.epilogue), frame.address(node.output, node.place)]
-        terms = as_one_axis(node.taps, self.tap, as_one_axis(node.rows, self.row, terms))
-        self.source, (self.start, self.inside, self.epilogue, self.address) = left.detail, terms
+        terms = as_one_axis(node.taps, self.tap, as_one_axis(node.rows, self.row, [start, left.args[0]]))
+        self.source, (self.start, self.inside) = left.detail, terms
+        self.epilogue = TileEpilogue(self.emit, node, self.row, self.width)
+        self.kind, self.itemsize = kind_of(node.panels.dtype), node.panels.dtype.itemsize
         self.heights = [1] if self.rows == 1 else heights_up_to(self.height)
         self._choose_blocks()
 
@@ -70,7 +71,7 @@ class _Generator:
         self.tap_step = even_part(self.taps, maximum(most // maximum(self.depth, 1), 1))
         self.is_split = (self.depth_step < self.depth) | (self.tap_step < self.taps)
         # Weights that stay in cache are run past a few rows. Others are read once for as many rows as can be.
-        weights = self.panels * self.taps * self.depth * self.width * 4
+        weights = self.panels * self.taps * self.depth * self.width * self.itemsize
         tiles = (self.rows + height - 1) // height
         shared = tiles * self.panels * self.batches // (THREADS * select(weights <= cache // 2, _TASKS_PER_THREAD, 2))
         limit = select(weights <= cache // 2, 8, clamp(cache // (4 * height * maximum(self.depth, 1)), 24, 48))
@@ -100,7 +101,7 @@ class _Generator:
             for each, index in zip(node.batch, batch, strict=True):
                 number = number * frame.size(each.extent) + index
             size = frame.size(self.taps * self.depth * self.width)
-            weights = frame.pointer(node.panels).at((number * frame.size(self.panels) + panel) * size)
+            weights = frame.pointer(node.panels).at((number * frame.size(self.panels) + panel) * size, self.kind)
             # Where threads share out the panels, a thread's last is followed by its first in the next kernel.
             # That kernel's weights lie after ours, and are often as large.
             run = frame.size(select(equal(blocks * self.batches, 1), maximum(self.panels // THREADS, 1), self.panels))
@@ -108,7 +109,7 @@ class _Generator:
             self._block(first, count, panel, weights, skipped * size)
         steps = self.batches * self.rows * self.taps * self.depth
         cycles = (steps + 8 * self.batches * self.rows) * self.panels * node.tile.vectors
-        cycles += node.panels.size * 4 // _WEIGHT_BYTES_PER_CYCLE
+        cycles += node.panels.size * self.itemsize // WEIGHT_BYTES_PER_CYCLE
         return frame.finish("product", node, math.prod(counts), cycles, 2 * steps * node.column.extent)
 
     def _fill_table(self, first: Register, count: Register) -> None:
@@ -134,28 +135,29 @@ class _Generator:
         with f.loop(0, taps, tap_step) as tap, f.loop(0, frame.size(maximum(self.depth, 1)), depth_step) as k:
             tap_end, k_end = f.minimum(tap + tap_step, taps), f.minimum(k + depth_step, depth)
             is_last = tap_end.equals(taps) & k_end.equals(depth)
-            following = weights.at(((tap_end - 1) * depth + k_end) * self.width + f.select(is_last, leap, 0))
-            prefetch = Prefetch(following, tiles, 4 * self.width * self.unrolled)
+            following = weights.at(((tap_end - 1) * depth + k_end) * self.width + f.select(is_last, leap, 0), self.kind)
+            prefetch = Prefetch(following, tiles, self.itemsize * self.width * self.unrolled)
             steps = Steps(k, k_end, self.unrolled, prefetch, is_long=lowest(self.depth) >= _LONG_DEPTH)
             with f.loop(0, count, self.height) as row:
                 kept, left = self.sums.at(row * spacing), panel * self.width
 
                 def tile(columns: int | None, height: int) -> None:
-                    sums = Accumulators(f, height, self.node.tile.vectors, self.lanes, columns)
+                    sums = Accumulators(f, height, self.node.tile.vectors, self.lanes, columns, self.node.panels.dtype)
                     with f.loop(tap, tap_end) as t:
                         entries = self.table.at(t * self.table_stride + row, "ptr")
                         starts = [f.load(entries.at(i, "ptr"), "ptr") for i in range(height)]
-                        sums.add_products(starts, frame.size(self.stride), weights.at(t * depth * self.width), steps)
+                        own = weights.at(t * depth * self.width, self.kind)
+                        sums.add_products(starts, frame.size(self.stride), own, steps)
                     with f.when((tap | k) > 0):
                         sums.add(kept, self.width)
                     sums.store(kept, self.width)
 
                 with f.when(is_last & self.is_large):
-                    self._fetch_ends(first + row, left)
+                    self.epilogue.prefetch(first + row, left)
                 for columns in self._each_width(panel):
                     by_height(f, count - row, self.heights, functools.partial(tile, columns))
                 with f.when(is_last):
-                    self._finish(kept, first + row, f.minimum(count - row, self.height), left)
+                    self.epilogue.store(kept, first + row, f.minimum(count - row, self.height), left)
 
     def _each_width(self, panel: Register) -> Iterator[int | None]:
         """Gives the columns of each shape of tile, inside the branch for the panels that have it."""
@@ -168,24 +170,3 @@ class _Generator:
             yield None
         with self.f.when(is_narrow):
             yield last
-
-    def _fetch_ends(self, first: Register, left: Register) -> None:
-        """Asks for the lines that the epilogue of a tile will read and write, which arrive while it multiplies."""
-        f, emit, column = self.f, self.emit, self.node.column
-        places = [(self.node.output, self.address), *((each.detail, each.args[1]) for each in loads(self.epilogue))]
-        for tensor, address in places:
-            if self.row in variables_of(address) and not loads(address) and stride_along(address, column) == 1:
-                with f.loop(0, self.height) as i, emit.scope({self.row: first + i, column: left}):
-                    pointer = emit.pointer(tensor, address)
-                    for line in range(0, self.width * tensor.dtype.itemsize, 64):
-                        f.prefetch(pointer.at(line, "i8"))
-
-    def _finish(self, sums: Register, first: Register, count: Register, left: Register) -> None:
-        f, emit, column = self.f, self.emit, self.node.column
-        width = f.minimum(self.frame.size(column.extent) - left, self.width)
-        with f.loop(0, width, self.lanes) as j, emit.scope(lanes=emit.vector_at(column, left + j)):
-            emit.hoist([self.epilogue])
-            with f.loop(0, count) as i:
-                total = f.load(sums.at(i * self.width + j), lanes=self.lanes)
-                with emit.scope({self.row: first + i, SUM: total}):
-                    emit.store(self.node.output, self.address, emit(self.epilogue))

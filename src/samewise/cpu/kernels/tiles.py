@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from samewise.codegen.builder import Function, Operand, Register, Variable
+from samewise.codegen.instructions import cast, kind_of
 from samewise.codegen.kernel import THREADS, Frame
+from samewise.ir.dtypes import FLOAT32, DType
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Term
 from samewise.ir.scalars import maximum, minimum
@@ -15,6 +17,8 @@ from samewise.ir.tiled import Tile
 
 # A tile this low, as in a matrix times a vector, is bound by memory, and fetches a short panel a little way ahead.
 _LOW_TILE, _NEAR_BYTES = 3, 3072
+# What one core gets from beyond its own caches. For a few rows, this is all the time that there is.
+WEIGHT_BYTES_PER_CYCLE = 6
 
 
 class Prefetch:
@@ -43,6 +47,12 @@ class Steps:
     is_long: bool = False
 
 
+def prefetch_near(weights: Register, size: int, rows: int) -> None:
+    """For a low tile, fetches the `size` bytes that come a little after these."""
+    for line in range(0, size if rows <= _LOW_TILE else 0, 64):
+        weights.function.prefetch(weights.at(_NEAR_BYTES + line, "i8"), 1)
+
+
 def outgrows_caches(frame: Frame, tensor: Tensor) -> Register:
     """Whether it is worth fetching ahead. A tensor that is smaller arrives soon enough, and fetching only slows it."""
     return frame.size(tensor.size * tensor.dtype.itemsize) > frame.size(THREADS * 2 * frame.target.cache)
@@ -57,10 +67,13 @@ def unrolling(tile: Tile, depth: Term) -> int:
 class Accumulators:
     """`rows` by `vectors` accumulators, each of `lanes`, that start at zero.
 
-    With `columns`, there are only so many as hold those, and the last may be a half.
+    With `columns`, there are only so many as hold those, and the last may be a half. Panels are of `dtype`.
     """
 
-    def __init__(self, f: Function, rows: int, vectors: int, lanes: int, columns: int | None = None) -> None:
+    def __init__(
+        self, f: Function, rows: int, vectors: int, lanes: int, columns: int | None = None, dtype: DType = FLOAT32
+    ) -> None:
+        self.dtype, self.kind = dtype, kind_of(dtype)
         self.f, self.vectors, self.lanes = f, vectors, lanes
         self.widths = [min(lanes, columns - j) for j in range(0, columns, lanes)] if columns else [lanes] * vectors
         self.cells: list[list[Variable]] = [
@@ -70,7 +83,8 @@ class Accumulators:
     def add_product(self, scalars: Sequence[Register], panel: Register) -> None:
         """Adds the element at each of `scalars` times the row of vectors at `panel`."""
         f = self.f
-        right = [f.load(panel.at(j * self.lanes), lanes=width) for j, width in enumerate(self.widths)]
+        stored = [f.load(panel.at(j * self.lanes, self.kind), self.kind, width) for j, width in enumerate(self.widths)]
+        right = [cast(each, self.dtype, FLOAT32) for each in stored]
         for row, pointer in zip(self.cells, scalars, strict=True):
             scalar = f.load(pointer)
             left = {width: f.like(scalar, "float", width) for width in dict.fromkeys(self.widths)}
@@ -85,16 +99,14 @@ class Accumulators:
             part = (f.like(steps.end, "i64") - steps.start) // steps.unrolled
             with f.loop(steps.start, part + steps.start) as first:
                 for step in (first + part * k for k in range(steps.unrolled)):
-                    self.add_product([row.at(step * stride) for row in rows], panel.at(step * width))
+                    self.add_product([row.at(step * stride) for row in rows], panel.at(step * width, self.kind))
             return
         with f.loop(steps.start, steps.end, steps.unrolled) as step:
             steps.prefetch.fetch()
-            scalars, vectors = [row.at(step * stride) for row in rows], panel.at(step * width)
-            if len(rows) <= _LOW_TILE:
-                for line in range(0, 4 * width * steps.unrolled, 64):
-                    f.prefetch(vectors.at(_NEAR_BYTES + line, "i8"), 1)
+            scalars, vectors = [row.at(step * stride) for row in rows], panel.at(step * width, self.kind)
+            prefetch_near(vectors, self.dtype.itemsize * width * steps.unrolled, len(rows))
             for k in range(steps.unrolled):
-                self.add_product([each.at(stride * k) for each in scalars], vectors.at(k * width))
+                self.add_product([each.at(stride * k) for each in scalars], vectors.at(k * width, self.kind))
 
     def places(self, pointer: Register, stride: Operand) -> Iterator[tuple[Variable, Register]]:
         for i, row in enumerate(self.cells):

@@ -1,6 +1,6 @@
 """The kernel of `Winograd`: a 3x3 convolution in a quarter of the multiplications, or 4/9 for squares of side 2.
 
-A task is a block of squares times one panel of output channels. The block's inputs are transformed into scratch, each
+A task is a block of squares times some panels of output channels. The block's inputs are transformed into scratch, each
 point is one matrix product, and the sums are transformed back. Nothing in between leaves the second-level cache.
 
 A square on which the method's rounding could show takes no row of those products, and is summed the plain way.
@@ -14,64 +14,72 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from samewise.codegen.builder import Register
-from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
+from samewise.codegen.kernel import Context, Frame, Kernel
 from samewise.cpu.kernels.evenness import Evenness
-from samewise.cpu.kernels.tiles import Accumulators, Prefetch, Steps, by_height, even_part, heights_up_to, unrolling
+from samewise.cpu.kernels.grid import Grid
+from samewise.cpu.kernels.integer_tiles import IntegerTiles
+from samewise.cpu.kernels.tiles import Accumulators, Prefetch, Steps, by_height, heights_up_to, unrolling
 from samewise.cpu.kernels.windows import Ending, Pixels
-from samewise.ir.scalars import clamp, maximum
-from samewise.ir.tiled import Winograd
+from samewise.ir.expr import Term
+from samewise.ir.scalars import maximum
+from samewise.ir.tiled import IntegerWinograd, Winograd
 from samewise.ir.winograd import POINTS
 
 Line = Sequence[Register]
 
 
 def winograd_kernel(node: Winograd, context: Context) -> Kernel:
-    return _Generator(node, Frame(context)).kernel()
+    return (_IntegerGenerator if isinstance(node, IntegerWinograd) else _Generator)(node, Frame(context)).kernel()
 
 
 class _Generator:
     def __init__(self, node: Winograd, frame: Frame) -> None:
         self.node, self.frame, self.f = node, frame, frame.function
         self.lanes, self.height, self.span = frame.target.lanes, node.tile.rows, node.side + 2
-        self.panels, self.points, self.inputs, self.width = node.filters.fixed_shape
+        (self.panels, _, self.inputs, self.width), self.points = node.taps.fixed_shape, self.span**2
         images, self.outputs, rows, columns = node.extents
         self.grid = images, (rows + node.side - 1) // node.side, (columns + node.side - 1) // node.side
         self.squares = math.prod(self.grid)
         self.padded_inputs = -(-self.inputs // self.lanes) * self.lanes
         # Filters that stay in cache are run past a few squares. Others are read once for as many as the cache holds.
-        cache, tiles = frame.target.cache, (self.squares + self.height - 1) // self.height
-        fitting = cache * 5 // 8 // (4 * self.points * (self.padded_inputs + self.width) * self.height)
-        stay = 4 * node.filters.size <= cache * 5 // 8
-        shared = tiles * self.panels // (THREADS * (4 if stay else 1))
-        whole_tiles = even_part(tiles, clamp(shared, 1, 2 if stay else max(fitting, 3))) * self.height
-        # Where there are more threads than tiles, a part of a tile for each beats leaving some idle.
-        self.block = clamp(self.squares * self.panels // THREADS, 1, whole_tiles)
+        cache, itemsize = frame.target.cache, node.filters.dtype.itemsize
+        fitting = cache * 5 // 8 // (self.points * (itemsize * self.padded_inputs + 4 * self.width) * self.height)
+        stay = itemsize * node.filters.size <= cache * 5 // 8
+        self.tasks = Grid(frame, self.squares, self.height, self.panels, *((1, 2) if stay else (3, max(fitting, 3))))
+        self.whole_tiles = whole_tiles = self.tasks.block_tiles * self.height
         # A line more than is needed, or all points would fall into the same sets of the cache.
-        strides = whole_tiles * self.padded_inputs + 16, whole_tiles * self.width + 16
+        strides = self._transformed_rows() * self.padded_inputs + 16, whole_tiles * self.width + 16
         self.transformed, self.sums = (frame.scratch(4 * self.points * stride) for stride in strides)
         self.input_stride, self.sum_stride = map(frame.size, strides)
         # A byte for each square of the block.
         self.is_even = frame.scratch(whole_tiles)
         self.pixels, self.ending = Pixels(frame, node, self.span, self.span), Ending(frame, node)
 
+    def _transformed_rows(self) -> Term:
+        return self.whole_tiles
+
+    def _row_of(self, square: Register) -> Register:
+        """Where the transformed inputs of the block's even square of that number go."""
+        return square
+
+    def _after_square(self, squares: Register, is_new: Register, is_last: Register) -> None:
+        """Called with the number of even squares so far, the latest of which `is_new`."""
+
     def kernel(self) -> Kernel:
         frame, f = self.frame, self.f
-        counts = [(self.squares + self.block - 1) // self.block, self.panels]
-        is_ready, even_squares = f.variable(0, "i1"), f.variable(0)
-        with frame.tasks(counts) as (block, panel):
-            first = block * frame.size(self.block)
-            count = f.minimum(frame.size(self.block), frame.size(self.squares) - first)
-            is_trained = ~f.load(frame.pointer(self.node.is_trained).at(panel, "i8"), "i8").equals(0)
-            is_ready.set(is_ready.get() & ~panel.equals(0))
-            with f.when(is_trained & ~is_ready.get()):
-                even_squares.set(self._transform_inputs(first, count))
-                is_ready.set(1)
-            with f.when(is_trained & (even_squares.get() > 0)):
-                self._multiply(even_squares.get(), panel)
-            self._finish_squares(first, count, panel, is_trained)
+        with self.tasks.each_task() as (first, count, start, end):
+            is_ready, even_squares = f.variable(0, "i1"), f.variable(0)
+            with f.loop(start, end) as panel:
+                is_trained = ~f.load(frame.pointer(self.node.is_trained).at(panel, "i8"), "i8").equals(0)
+                with f.when(is_trained & ~is_ready.get()):
+                    even_squares.set(self._transform_inputs(first, count))
+                    is_ready.set(1)
+                with f.when(is_trained & (even_squares.get() > 0)):
+                    self._multiply(even_squares.get(), panel)
+                self._finish_squares(first, count, panel, is_trained)
         cycles = self.squares * self.points * (self.inputs + 16) * self.panels * self.node.tile.vectors
         return frame.finish(
-            "winograd", self.node, math.prod(counts), cycles, 18 * math.prod(self.node.extents) * self.inputs
+            "winograd", self.node, self.tasks.count, cycles, 18 * math.prod(self.node.extents) * self.inputs
         )
 
     @contextlib.contextmanager
@@ -91,7 +99,7 @@ class _Generator:
             evenness = Evenness(self.pixels, self.ending, self.node)
             with f.loop(0, frame.size(self.inputs), self.lanes) as c:
                 lanes = self.ending.lanes(self.inputs, c)
-                place = self.transformed.at(rows.get() * frame.size(self.padded_inputs) + c)
+                place = self.transformed.at(self._row_of(rows.get()) * frame.size(self.padded_inputs) + c)
                 columns = []
                 for j in range(span):
                     column = [self.pixels.load(i, j, lanes) for i in range(span)]
@@ -104,6 +112,7 @@ class _Generator:
             is_even = evenness.holds(top, left)
             f.store(is_even.resize("i8", signed=False), self.is_even.at(k, "i8"))
             rows.set(rows.get() + is_even.resize("i64", signed=False))
+            self._after_square(rows.get(), is_even, (k + 1).equals(count))
         return rows.get()
 
     def _multiply(self, count: Register, panel: Register) -> None:
@@ -180,6 +189,49 @@ class _Generator:
                 own = totals.at(top * (side * self.width))
                 sums.add(own, self.width)
                 sums.store(own, self.width)
+
+
+class _IntegerGenerator(_Generator):
+    """Holds one tile of transformed inputs as floats, and rounds it as soon as it is full."""
+
+    def __init__(self, node: Winograd, frame: Frame) -> None:
+        assert isinstance(node, IntegerWinograd)
+        super().__init__(node, frame)
+        self.tiles = IntegerTiles(frame, node.tile, node.weights, frame.pointer(node.overflow))
+        point_bytes = self.whole_tiles // self.height * self.tiles.tile_bytes
+        self.packed, self.point_bytes = frame.scratch(self.points * point_bytes), frame.size(point_bytes)
+
+    def _transformed_rows(self) -> Term:
+        return self.height
+
+    def _row_of(self, square: Register) -> Register:
+        return square % self.height
+
+    def _after_square(self, squares: Register, is_new: Register, is_last: Register) -> None:
+        f, is_whole = self.f, self._row_of(squares).equals(0)
+        with f.when(f.select(is_whole, is_new, is_last)), f.loop(0, self.points) as point:
+            first, stride = self.transformed.at(point * self.input_stride), self.frame.size(self.padded_inputs)
+            rows = [first.at(f.minimum(self._row_of(squares - 1), i) * stride) for i in range(self.height)]
+            self.tiles.pack(rows, self._packed_at(point, squares - 1))
+
+    def _packed_at(self, point: Register, square: Register) -> Register:
+        tile = square // self.height * self.frame.size(self.tiles.tile_bytes)
+        return self.packed.at(point * self.point_bytes + tile, "i8")
+
+    def _multiply(self, count: Register, panel: Register) -> None:
+        f, tiles, groups = self.f, self.tiles, self.frame.size(self.tiles.groups)
+        with f.loop(0, self.points) as point:
+            filters = tiles.panel(panel * self.points + point)
+            following = tiles.moved(filters, groups).integers
+            prefetch = Prefetch(following, (count + (self.height - 1)) // self.height, tiles.round_bytes)
+            with f.loop(0, count, self.height) as row:
+                sums, packed = self.sums.at(point * self.sum_stride + row * self.width), self._packed_at(point, row)
+
+                def tile(height: int) -> None:
+                    with f.loop(0, groups) as group:
+                        tiles.add_group(height, packed, filters, group, sums, prefetch)
+
+                by_height(f, count - row, heights_up_to(self.height), tile)
 
 
 def _to_points(d: Line) -> list[Register]:

@@ -15,7 +15,7 @@ from samewise.ir.dtypes import FLOAT32, DType
 from samewise.ir.elements import Tensor, load
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term, axes
-from samewise.ir.graph import Compute, Definition, Graph, Node
+from samewise.ir.graph import Compute, Contraction, Definition, Graph, Node
 from samewise.ir.rewriting import replace_loads, substitute
 from samewise.ir.tiled import SUM, Tile
 from samewise.passes.constants import constant_tensors
@@ -103,6 +103,10 @@ class Scheduler:
             source = epilogue.core.output
             body = replace_loads(epilogue.reader.body, lambda t, i, m: element(*i) if t is source else load(t, i, m))
         self.nodes.append(Compute(epilogue.output, body, origins=epilogue.origins))
+
+    def panel_dtype(self, node: Contraction, weights: Sequence[Tensor]) -> DType:
+        """Weights of 16 bits stay at that width, and are widened as they are loaded."""
+        return node.precision if node.precision.is_half and self.constants.issuperset(weights) else FLOAT32
 
     def likely(self, *extents: Term) -> int:
         return math.prod(max(int(self.hint(extent)), 1) for extent in extents)

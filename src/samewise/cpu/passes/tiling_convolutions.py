@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from samewise.cpu.passes.costs import integer_tile, winograd_side
 from samewise.cpu.passes.tiling import Epilogue, Scheduler
+from samewise.cpu.passes.tiling_integers import assume_no_overflow, overflow_flag, round_weights, schedule_integers
 from samewise.cpu.passes.tiling_products import FEWEST_COLUMNS
 from samewise.cpu.passes.trained_filters import looks_trained
 from samewise.ir.dtypes import FLOAT32, FLOAT64
@@ -13,17 +15,13 @@ from samewise.ir.expr import Expr, Shape, Term, axes, variable
 from samewise.ir.graph import Convolution
 from samewise.ir.layout import channels_last, lies_in
 from samewise.ir.scalars import all_of, cast, inside
-from samewise.ir.tiled import Depthwise, Product, Winograd
+from samewise.ir.tiled import Depthwise, IntegerWinograd, Product, Winograd
 from samewise.ir.winograd import filter_transform
 
 # With fewer input channels than this, one tap is too little work for the pointers that it loads.
 _FEWEST_CHANNELS = 8
 # A row of the kernel is unrolled.
 _WIDEST_DEPTHWISE = 64
-# Under this many channels, Winograd's transforms cost more than they save.
-_FEWEST_WINOGRAD_CHANNELS = 12
-# Squares of side 4 take four times the weights. Past this many bytes of them, that pays only on a large image.
-_MOST_WINOGRAD_BYTES, _LARGE_IMAGE = 10 << 20, 400
 
 
 def schedule_convolution(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> None:
@@ -32,8 +30,8 @@ def schedule_convolution(scheduler: Scheduler, node: Convolution, epilogue: Epil
         _depthwise(scheduler, node, epilogue)
     elif outputs // node.groups < FEWEST_COLUMNS:
         _plain(scheduler, node, epilogue)
-    elif _suits_winograd(scheduler, node):
-        _winograd(scheduler, node, epilogue)
+    elif side := _winograd_side(scheduler, node):
+        _winograd(scheduler, node, epilogue, side)
     else:
         _product(scheduler, node, epilogue)
 
@@ -93,16 +91,21 @@ def _product(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> Non
     else:
         at, is_inside = _reach(node, tuple(place), tuple(taps))
         left = load(_channels_last(scheduler, node), (image, group * inputs + depth, *at), is_inside)
-    tile = scheduler.tile(outputs, is_ragged=True)
+    if node.rounding is not None:
+        right = weight[(column, depth % inputs, *taps[:-1], taps[-1] + depth // inputs)]
+        loops = _variables(image, *place), column, _variables(*taps), depth
+        schedule_integers(scheduler, node, epilogue, (image, column, *place), loops, left, right)
+        return
+    tile, dtype = scheduler.tile(outputs, is_ragged=True), scheduler.panel_dtype(node, [weight])
     width = tile.vectors * scheduler.target.lanes
 
     def packed(own: Term, panel: Term, *indices: Term) -> Term:
         *tap, k, lane = indices
         element = weight[(own * outputs + panel * width + lane, k % inputs, *tap[:-1], tap[-1] + k // inputs)]
-        return when(panel * width + lane < outputs, element, 0)
+        return when(panel * width + lane < outputs, cast(element, dtype), 0)
 
     shape = (node.groups, -(-outputs // width), *kernel[:-1], kernel[-1] // joined, inputs * joined, width)
-    panels = scheduler.compute(node, shape, packed)
+    panels = scheduler.compute(node, shape, packed, dtype=dtype)
     fused = epilogue.at((image, group * outputs + column, *place))
     batch, rows = _variables(group), _variables(image, *place)
     scheduler.nodes.append(
@@ -138,21 +141,15 @@ def _depthwise(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> N
     scheduler.nodes.append(Depthwise(*parts, origins=epilogue.origins))
 
 
-def _suits_winograd(scheduler: Scheduler, node: Convolution) -> bool:
-    outputs, inputs, *kernel = node.weight.shape
-    return (
-        (kernel, node.stride, node.dilation, node.groups) == ([3, 3], (1, 1), (1, 1), 1)
-        and min(outputs, inputs) >= _FEWEST_WINOGRAD_CHANNELS
-        and node.weight in scheduler.constants
-        and node.input not in scheduler.constants
-    )
+def _winograd_side(scheduler: Scheduler, node: Convolution) -> int | None:
+    if node.weight not in scheduler.constants or node.input in scheduler.constants:
+        return None
+    return winograd_side(scheduler.hint, node, node.rounding)
 
 
-def _winograd(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> None:
-    outputs, inputs = node.weight.shape[:2]
-    is_large = scheduler.likely(node.output.shape[0], *node.output.shape[2:]) >= _LARGE_IMAGE
-    side = 4 if is_large or 4 * 36 * outputs * inputs <= _MOST_WINOGRAD_BYTES else 2
-    tile, span = scheduler.tile(outputs), side + 2
+def _winograd(scheduler: Scheduler, node: Convolution, epilogue: Epilogue, side: int) -> None:
+    (outputs, inputs), span = node.weight.fixed_shape[:2], side + 2
+    tile = scheduler.tile(outputs) if node.rounding is None else integer_tile(scheduler.target, outputs)
     width = tile.vectors * scheduler.target.lanes
     transform, panels = scheduler.table(filter_transform(side)), -(-outputs // width)
 
@@ -170,8 +167,19 @@ def _winograd(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> No
 
     filters = scheduler.compute(node, (panels, span * span, inputs, width), at_point)
     is_trained = looks_trained(scheduler, node, taps)
-    parts: tuple[Any, ...] = (*_window(scheduler, node, epilogue), filters, side, tile, taps, is_trained)
-    scheduler.nodes.append(Winograd(*parts, origins=epilogue.origins))
+    window, method = _window(scheduler, node, epilogue), (side, tile, taps, is_trained)
+    parts: tuple[Any, ...] = (*window, filters, *method)
+    if node.rounding is None:
+        scheduler.nodes.append(Winograd(*parts, origins=epilogue.origins))
+        return
+
+    def weight(column: Term, c: Term) -> Term:
+        return filters[column // width // span**2, column // width % span**2, c, column % width]
+
+    weights = round_weights(scheduler, node, node.rounding.format, tile, panels * span**2 * width, inputs, weight)
+    parts = (*window, weights.integers, *method, weights, overflow := overflow_flag(epilogue.output))
+    scheduler.nodes.append(IntegerWinograd(*parts, origins=epilogue.origins))
+    assume_no_overflow(scheduler, node, overflow)
 
 
 def _variables(*indices: Term) -> tuple[Expr, ...]:

@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable
 
 from samewise.cpu.passes.tiling import Epilogue, Scheduler
+from samewise.cpu.passes.tiling_integers import schedule_integers
 from samewise.ir.elements import Tensor, masked, reduce, when
 from samewise.ir.expr import Expr, Term, axes, variables_of
 from samewise.ir.graph import Attention, MatMul
 from samewise.ir.layout import address, stride_along
-from samewise.ir.rewriting import substitute
-from samewise.ir.scalars import all_of, any_of, not_, select
+from samewise.ir.rewriting import loads, substitute
+from samewise.ir.scalars import all_of, any_of, cast, not_, select
 from samewise.ir.tiled import Product
 
 # With fewer columns than this, most lanes of a tile would be idle: dot products are faster.
@@ -64,16 +65,23 @@ def _schedule_tiles(scheduler: Scheduler, node: MatMul, epilogue: Epilogue) -> N
     batch = tuple(each for each in outer if each in variables_of(node.right))
     rows = tuple(each for each in outer if each not in batch)
     left = _strided(scheduler, node, node.left, [*batch, *rows], node.depth)
+    if node.rounding is not None:
+        if stride_along(address(left.detail, left.args[1:], scheduler.orders), node.depth) != 1:
+            left = scheduler.stored(node, left, [*rows, node.depth])
+        schedule_integers(scheduler, node, epilogue, variables, (rows, column, (), node.depth), left, node.right)
+        return
     tile = scheduler.tile(columns, is_ragged=True)
     width = tile.vectors * scheduler.target.lanes
+
+    dtype = scheduler.panel_dtype(node, [each.detail for each in loads(node.right)])
 
     def packed(*indices: Term) -> Term:
         *own, panel, k, lane = indices
         values = {**dict(zip(batch, own, strict=True)), node.depth: k, column: panel * width + lane}
-        return when(panel * width + lane < columns, substitute(node.right, values), 0)
+        return when(panel * width + lane < columns, cast(substitute(node.right, values), dtype), 0)
 
     shape = (*(each.extent for each in batch), (columns + width - 1) // width, node.depth.extent, width)
-    panels = scheduler.compute(node, shape, packed)
+    panels = scheduler.compute(node, shape, packed, dtype=dtype)
     fused = epilogue.at(variables)
     scheduler.nodes.append(
         Product(*fused, batch, rows, column, (), node.depth, left, panels, tile, origins=epilogue.origins)

@@ -1,0 +1,40 @@
+"""The epilogue of a product, on the sums of one tile."""
+
+from __future__ import annotations
+
+from samewise.codegen.builder import Register
+from samewise.codegen.emitter import Emitter
+from samewise.ir.expr import Expr, variables_of
+from samewise.ir.layout import as_one_axis, stride_along
+from samewise.ir.rewriting import loads
+from samewise.ir.tiled import SUM, Product
+
+
+class TileEpilogue:
+    """`row` counts through all the node's rows. A tile has `width` columns from `left`, and rows from `first`."""
+
+    def __init__(self, emit: Emitter, node: Product, row: Expr, width: int) -> None:
+        self.emit, self.node, self.row, self.width = emit, node, row, width
+        terms = [emit.frame.flattened(node.epilogue), emit.frame.address(node.output, node.place)]
+        self.formula, self.address = as_one_axis(node.rows, row, terms)
+
+    def prefetch(self, first: Register, left: Register) -> None:
+        """Asks for the lines that it will read and write, which arrive while the tile multiplies."""
+        f, emit, column = self.emit.f, self.emit, self.node.column
+        places = [(self.node.output, self.address), *((each.detail, each.args[1]) for each in loads(self.formula))]
+        for tensor, address in places:
+            if self.row in variables_of(address) and not loads(address) and stride_along(address, column) == 1:
+                with f.loop(0, self.node.tile.rows) as i, emit.scope({self.row: first + i, column: left}):
+                    pointer = emit.pointer(tensor, address)
+                    for line in range(0, self.width * tensor.dtype.itemsize, 64):
+                        f.prefetch(pointer.at(line, "i8"))
+
+    def store(self, sums: Register, first: Register, count: Register, left: Register) -> None:
+        f, emit, column, lanes = self.emit.f, self.emit, self.node.column, self.emit.frame.target.lanes
+        width = f.minimum(emit.frame.size(column.extent) - left, self.width)
+        with f.loop(0, width, lanes) as j, emit.scope(lanes=emit.vector_at(column, left + j)):
+            emit.hoist([self.formula])
+            with f.loop(0, count) as i:
+                total = f.load(sums.at(i * self.width + j), lanes=lanes)
+                with emit.scope({self.row: first + i, SUM: total}):
+                    emit.store(self.node.output, self.address, emit(self.formula))

@@ -1,0 +1,201 @@
+"""The inner loops of a product in a lower format: rounding a tile's rows, and multiplying them a group at a time.
+
+A packed tile is its groups in turn. Each has a scale for each row, and then its chunks, each with all the rows. A
+chunk is vectors of 32 bytes, whose first halves have four elements of as many rows as fit, and second halves the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from samewise.codegen.builder import Register, Variable
+from samewise.codegen.instructions import kind_of
+from samewise.codegen.kernel import Frame
+from samewise.cpu.kernels.tiles import Prefetch, prefetch_near
+from samewise.ir.formats import CHUNK, FORMATS, Format
+from samewise.ir.tiled import IntegerWeights, Tile
+
+_VECTOR_BYTES = 4 * CHUNK
+# More than all the squares of a group that underflow, so a scale is never too small, nor zero.
+_LEAST_SQUARE = 2.0**-100
+# Adding this rounds a float to a whole number, which is then in its low bits.
+_ROUNDER = 1.5 * 2.0**23
+
+Combine = Callable[[Register, Register], Register]
+
+
+class Panel(NamedTuple):
+    """Pointers into `IntegerWeights`."""
+
+    integers: Register
+    scales: Register
+    starts: Register | None
+
+
+class IntegerTiles:
+    """Emits the work on tiles of one shape and format. `overflow` is a flag, set where a row's norm is infinite."""
+
+    def __init__(self, frame: Frame, tile: Tile, weights: IntegerWeights, overflow: Register) -> None:
+        self.frame, self.f, self.tile, self.weights, self._overflow = frame, frame.function, tile, weights, overflow
+        self.format: Format = weights.format
+        self.dot, self.lanes = frame.target.dot_for(self.format), frame.target.lanes
+        self.width, self.groups, self.size = tile.vectors * self.lanes, weights.groups, weights.group_size
+        self._rows_per_vector = 4 // self.dot.left.itemsize
+        self._chunk_bytes = -(-tile.rows // self._rows_per_vector) * _VECTOR_BYTES
+        self._group_bytes = _VECTOR_BYTES + self.size // CHUNK * self._chunk_bytes
+        self.tile_bytes = self.groups * self._group_bytes
+        self.round_bytes = CHUNK * self.width * self.format.weights.bits // 8
+        self.weight_group_bytes = self.size // CHUNK * self.round_bytes
+
+    def pack(self, rows: Sequence[Register], packed: Register) -> None:
+        """Rounds rows of floats, which are padded with zeros to whole groups."""
+        frame, f, size = self.frame, self.f, self.frame.size(self.size)
+        with f.loop(0, frame.size(self.groups)) as group:
+            sources, place = [row.at(group * size) for row in rows], packed.at(group * self._group_stride(), "i8")
+            steps = self._steps(sources, size)
+            f.store(steps, place)
+            inverses = f.binary("fdiv", 1.0, steps)
+            factors = [f.like(f.lane(inverses, i), "float", CHUNK) for i in range(len(rows))]
+            with f.loop(0, size, CHUNK) as k:
+                chunk = place.at(k * (self._chunk_bytes // CHUNK) + _VECTOR_BYTES, "i8")
+                values = [f.load(source.at(k), lanes=CHUNK) for source in sources]
+                for i, vector in enumerate(self._rounded(values, factors)):
+                    f.store(vector, chunk.at(i * _VECTOR_BYTES, "i8"))
+
+    def panel(self, number: Register) -> Panel:
+        """The first group of that panel."""
+        pointer, weights = self.frame.pointer, self.weights
+        starts = None if weights.starts is None else pointer(weights.starts)
+        start = Panel(pointer(weights.integers), pointer(weights.scales), starts)
+        return self.moved(start, number * self.frame.size(self.groups))
+
+    def moved(self, panel: Panel, groups: Register) -> Panel:
+        integers = panel.integers.at(groups * self.frame.size(self.weight_group_bytes), "i8")
+        starts = None if panel.starts is None else panel.starts.at(groups * self.width)
+        return Panel(integers, panel.scales.at(groups * self.width), starts)
+
+    def add_group(
+        self, height: int, packed: Register, panel: Panel, group: Register, sums: Register, prefetch: Prefetch
+    ) -> None:
+        """Adds one group's products to the floats at `sums`. The first group starts them from zero."""
+        f, dot = self.f, self.dot
+        rows, own = packed.at(group * self._group_stride(), "i8"), self.moved(panel, group)
+        cells = self._accumulators(height, own)
+        with f.loop(0, self.frame.size(self.size // CHUNK)) as k:
+            prefetch.fetch()
+            chunk = rows.at(k * self._chunk_bytes + _VECTOR_BYTES, "i8")
+            integers, steps = own.integers.at(k * self.round_bytes, "i8"), CHUNK // dot.products_per_word
+            prefetch_near(integers, self.round_bytes, height)
+            for step in range(steps):
+                right = self._load_weights(integers.at(step * self.round_bytes // steps, "i8"))
+                for i, row in enumerate(cells):
+                    word = f.load(chunk.at(self._offset(i, step * dot.products_per_word), "i8"), "float")
+                    left = f.like(word, "float", self.lanes).reinterpret(kind_of(dot.left))
+                    for cell, vector in zip(row, right, strict=True):
+                        cell.set(dot.add(cell.get(), left, vector))
+        earlier = f.select(group.equals(0), self._zeros(), sums)
+        for i, row in enumerate(cells):
+            scale = f.load(rows.at(i))
+            for j, cell in enumerate(row):
+                total = self._as_floats(cell.get()) * f.load(own.scales.at(j * self.lanes), lanes=self.lanes)
+                offset = i * self.width + j * self.lanes
+                f.store(f.fma(total, scale, f.load(earlier.at(offset), lanes=self.lanes)), sums.at(offset))
+
+    def _group_stride(self) -> Register:
+        return self.frame.size(self._group_bytes)
+
+    def _zeros(self) -> Register:
+        return self.f.zeros(4 * self.tile.rows * self.width)
+
+    def _steps(self, rows: Sequence[Register], size: Register) -> Register:
+        """What a unit stands for in a group, with a lane for each row. It is NaN if the row has one."""
+        f, (_, peak, norm) = self.f, self.format.activations
+        cells = [f.variable(0.0, "float", CHUNK) for _ in rows]
+        with f.loop(0, size, CHUNK) as k:
+            for cell, row in zip(cells, rows, strict=True):
+                x = f.load(row.at(k), lanes=CHUNK)
+                cell.set(f.fma(x, x, cell.get()))
+        squares, add = [cell.get() for cell in cells], Register.__add__
+        total = _across_lanes(squares, add, add if self.format.strands == 1 else _larger)
+        is_infinite = total.equals(math.inf)
+        with f.when(f.call(f"llvm.vector.reduce.or.{is_infinite.mangled}", [is_infinite], "i1")):
+            f.store(f.constant(1, "i8"), self._overflow)
+        bound = total * norm**-2
+        if peak < norm:
+            # A lane's sum is at least its largest square.
+            bound = _larger(bound, _across_lanes(squares, _larger, _larger) * peak**-2)
+        return f.intrinsic("sqrt", bound + _LEAST_SQUARE)
+
+    def _rounded(self, rows: list[Register], factors: Sequence[Register]) -> list[Register]:
+        """The vectors of a chunk."""
+        f, left = self.f, self.dot.left
+        rounder = _ROUNDER + (0 if left.is_signed else 1 << left.bits - 1)
+        pairs = zip(rows, factors, strict=True)
+        vectors = [f.fma(x, factor, rounder) for x, factor in pairs]
+        if left.is_float:
+            return [each - rounder for each in vectors]
+        vectors = [each.reinterpret("i32") for each in vectors]
+        while vectors[0].kind != kind_of(left):
+            vectors = [_narrowed(vectors[i], vectors[min(i + 1, len(vectors) - 1)]) for i in range(0, len(vectors), 2)]
+        return vectors
+
+    def _offset(self, row: int, k: int) -> int:
+        """Of an element in its chunk, in bytes."""
+        (vector, member), (half, rest) = divmod(row, self._rows_per_vector), divmod(k, 4)
+        return vector * _VECTOR_BYTES + half * _VECTOR_BYTES // 2 + (4 * member + rest) * self.dot.left.itemsize
+
+    def _accumulators(self, height: int, panel: Panel) -> list[list[Variable]]:
+        f, kind, lanes = self.f, kind_of(self.dot.sum), self.lanes * 32 // self.dot.sum.bits
+        starts = [
+            f.constant(0, kind, lanes) if panel.starts is None else f.load(panel.starts.at(j), kind, lanes)
+            for j in range(0, self.width, self.lanes)
+        ]
+        return [[f.variable(start) for start in starts] for _ in range(height)]
+
+    def _load_weights(self, place: Register) -> list[Register]:
+        """The vectors of one step, widened to what the dot takes."""
+        f, right, bits = self.f, self.dot.right, self.format.weights.bits
+        count, stored = self.lanes * self.dot.products_per_word, f"i{max(bits, 8)}"
+        starts = range(0, count * self.tile.vectors // (2 if bits == 4 else 1), count)
+        vectors = [f.load(place.at(start, stored), stored, count).resize(f"i{right.bits}") for start in starts]
+        if bits == 4:
+            low = [f.binary("ashr", f.binary("shl", each, right.bits - 4), right.bits - 4) for each in vectors]
+            vectors = [*low, *(f.binary("ashr", each, 4) for each in vectors)]
+        return [each.convert("sitofp", "float") if right.is_float else each for each in vectors]
+
+    def _as_floats(self, sums: Register) -> Register:
+        f = self.f
+        if sums.kind == "i16":
+            # A column has a lane for each strand, and the dot of int16 adds neighbours.
+            widening = self.frame.target.dot_for(FORMATS["int16"])
+            sums = widening.add(f.constant(0, "i32", self.lanes), sums, f.constant(1, "i16", sums.lanes))
+        return sums.convert("sitofp", "float")
+
+
+def _narrowed(a: Register, b: Register) -> Register:
+    """Two vectors as one of narrower lanes, in the order in which x86 packs them: a half of each in turn."""
+    kind, n = f"i{int(a.kind[1:]) // 2}", a.lanes
+    picks = [first + k for first in (0, 2 * n, n, 3 * n) for k in range(0, n, 2)]
+    return a.function.shuffle(a.reinterpret(kind), b.reinterpret(kind), picks)
+
+
+def _larger(a: Register, b: Register) -> Register:
+    """Of floats that are not negative. Their bits have the same order, with NaN above all."""
+    return a.function.intrinsic("umax", a.reinterpret("i32"), b.reinterpret("i32")).reinterpret("float")
+
+
+def _across_lanes(vectors: Sequence[Register], within: Combine, between: Combine) -> Register:
+    """Reduces each of up to eight vectors of eight to a lane: first `within` each strand, then `between` the two."""
+    f = vectors[0].function
+
+    def merge(combine: Combine, a: Register, b: Register, picks: Sequence[int], distance: int) -> Register:
+        return combine(f.shuffle(a, b, picks), f.shuffle(a, b, [pick + distance for pick in picks]))
+
+    rows = [*vectors, *[vectors[-1]] * (CHUNK - len(vectors))]
+    # These are the shuffles that x86 does in one instruction.
+    halves, neighbours = (0, 1, 2, 3, 8, 9, 10, 11), (0, 2, 8, 10, 4, 6, 12, 14)
+    fours = [merge(within, rows[i], rows[i + 4], halves, 4) for i in range(4)]
+    twos = [merge(within, fours[i], fours[i + 1], neighbours, 1) for i in (0, 2)]
+    return merge(between, twos[0], twos[1], neighbours, 1)

@@ -1,0 +1,89 @@
+"""Guesses the cycles of a product in each format, from its sizes and the target's dots. No clock is read."""
+
+from __future__ import annotations
+
+import math
+
+from samewise.codegen.dots import FMA
+from samewise.codegen.targets import Target
+from samewise.ir.evaluation import Evaluator
+from samewise.ir.formats import Format, Rounding
+from samewise.ir.graph import Convolution, MatMul
+from samewise.ir.tiled import Tile
+
+# Under this many channels, Winograd's transforms cost more than they save.
+_FEWEST_WINOGRAD_CHANNELS = 12
+# Squares of side 4 take four times the weights. Past this many bytes of them, that pays only on a large image.
+_MOST_WINOGRAD_BYTES, _LARGE_IMAGE = 10 << 20, 400
+# Vector instructions that take this many cycles: for a vector of transformed inputs or sums, to gather a vector of
+# activations, to round eight of them, and to turn a vector of one group's sums into floats.
+_TRANSFORM, _GATHER, _ROUND, _RESCALE = 4.0, 1.3, 2.0, 2.0
+# The same for each row of a tile: to find one of its taps, and the scale of one of its groups.
+_TAP, _SCALE = 8.0, 14.0
+# What a core gets from memory while the others want it too.
+_BYTES_PER_CYCLE = 4.0
+
+
+def integer_tile(target: Target, columns: int) -> Tile:
+    """An even number of vectors, since two share their bytes in int4. One register is left for a product."""
+    tiles = [Tile(min(8, (target.registers - vectors - 2) // vectors), vectors) for vectors in (4, 2)]
+    return min((each for each in tiles if each.rows >= 4), key=lambda each: -columns % (each.vectors * target.lanes))
+
+
+def winograd_side(hint: Evaluator, node: Convolution, rounding: Rounding | None) -> int | None:
+    """The side of the squares, if the node takes Winograd's method."""
+    outputs, inputs, *kernel = node.weight.fixed_shape
+    is_plain = (kernel, node.stride, node.dilation, node.groups) == ([3, 3], (1, 1), (1, 1), 1)
+    if not is_plain or min(outputs, inputs) < _FEWEST_WINOGRAD_CHANNELS:
+        return None
+    if rounding is None:
+        return 4 if _rows(hint, node) >= _LARGE_IMAGE or 4 * 36 * outputs * inputs <= _MOST_WINOGRAD_BYTES else 2
+    return rounding.side if math.prod(rounding.format.grouping(inputs)) == inputs else None
+
+
+def cycles(target: Target, hint: Evaluator, node: MatMul | Convolution, rounding: Rounding | None) -> float:
+    """On one core. The node has one matrix of weights, and without a `rounding` it stays as it is."""
+    form = rounding.format if rounding else None
+    if isinstance(node, Convolution):
+        return _convolution(target, hint, node, form, winograd_side(hint, node, rounding))
+    return _product(target, node, form, _rows(hint, node), 1, hint(node.depth.extent), hint(node.output.shape[-1]))
+
+
+def _rows(hint: Evaluator, node: MatMul | Convolution) -> int:
+    shape = node.output.shape
+    return math.prod(max(hint(n), 1) for n in (shape[:-1] if isinstance(node, MatMul) else (shape[0], *shape[2:])))
+
+
+def _convolution(target: Target, hint: Evaluator, node: Convolution, form: Format | None, side: int | None) -> float:
+    outputs, inputs, *kernel = node.weight.fixed_shape
+    if side is None:
+        return _product(target, node, form, _rows(hint, node), math.prod(kernel), inputs, outputs)
+    images, _, *extents = hint.shape(node.output.shape)
+    squares = max(images * math.prod(-(-extent // side) for extent in extents), 1)
+    transforms = squares * (inputs + outputs) / target.lanes * _TRANSFORM
+    return (side + 2) ** 2 * (_product(target, node, form, squares, 1, inputs, outputs, is_gathered=True) + transforms)
+
+
+def _product(
+    target: Target,
+    node: MatMul | Convolution,
+    form: Format | None,
+    rows: int,
+    taps: int,
+    inputs: int,
+    columns: int,
+    is_gathered: bool = False,
+) -> float:
+    lanes, depth = target.lanes, taps * inputs
+    if form is None:
+        weight_bytes = depth * columns * (4 if is_gathered else node.precision.itemsize)
+        return math.hypot(rows * depth * -(-columns // lanes) / FMA.per_cycle, weight_bytes / _BYTES_PER_CYCLE)
+    dot, tile, (groups, size) = target.dot_for(form), integer_tile(target, columns), form.grouping(depth)
+    vectors = -(-columns // (tile.vectors * lanes)) * tile.vectors
+    # Each load of narrow weights takes instructions to widen them, and each row of a tile shares those.
+    widening = (dot.right.bits > form.weights.bits) + dot.right.is_float + (form.weights.bits < 8)
+    dots = (rows + widening * -(-rows // tile.rows) / 2) * vectors * groups * size / dot.products_per_word
+    multiplying = dots / dot.per_cycle + rows * vectors * groups * _RESCALE
+    rounding = groups * (size / 8 * _ROUND + _SCALE) + (0 if is_gathered else depth / lanes * _GATHER + taps * _TAP)
+    weight_bytes = vectors * lanes * groups * (size * form.weights.bits // 8 + (4 if dot.left.is_signed else 8))
+    return math.hypot(multiplying, weight_bytes / _BYTES_PER_CYCLE) + rows * rounding

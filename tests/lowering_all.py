@@ -1,0 +1,58 @@
+"""Forces a format on every layer, for the tests of kernels."""
+
+import contextlib
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+from inspecting import kernels_of
+from samewise.codegen.targets import TARGETS, runnable_targets
+from samewise.ir.formats import FORMATS, PrecisionPlan, Rounding
+from samewise.passes.apply_plan import apply_plan, layers_of
+from samewise.runtime import variant
+
+
+class Layers(nn.Module):
+    """Each result has been through one lowered layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.linear = nn.Conv2d(3, 10, 5, 2, 2, bias=False), nn.Linear(600, 33, bias=False)
+        self.wide = nn.ModuleList(
+            nn.Conv2d(24, 20, *geometry, bias=False) for geometry in [(1,), (3, 1, 1), ((1, 3), 2, (0, 2), 2)]
+        )
+        self.transposed = nn.ConvTranspose2d(24, 9, 2, 2, bias=False)
+
+    def forward(self, x):
+        image = (x.repeat(1, 8, 1, 1) * torch.arange(1, 25).view(-1, 1, 1)).sin()
+        tokens = image.repeat(1, 25, 1, 1).permute(0, 2, 3, 1)
+        return self.stem(x), self.linear(tokens), self.transposed(image), *(layer(image) for layer in self.wide)
+
+
+@contextlib.contextmanager
+def lowered_to(name, dots=None):
+    lower = variant.lower_recording
+
+    def marked(*args, **kwargs):
+        graph = lower(*args, **kwargs)
+        rounding = Rounding(FORMATS[name], side=4 if name == "int16" else None)
+        return apply_plan(graph, PrecisionPlan(dict.fromkeys(layers_of(graph).values(), rounding)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(variant, "lower_recording", marked)
+        if dots is not None:
+            host = runnable_targets()[0]
+            patch.setitem(TARGETS, host, dataclasses.replace(TARGETS[host], name="emulated", dots=dots))
+        yield
+
+
+def kernels_in(model, x, name, target):
+    with lowered_to(name), pytest.MonkeyPatch.context() as patch:
+        patch.setitem(TARGETS, "wanted", target)
+        return kernels_of(model, x, target="wanted", with_folded=False)
+
+
+def relative_error(ours, theirs):
+    return float((ours.double() - theirs.detach().double()).norm() / theirs.detach().double().norm())
