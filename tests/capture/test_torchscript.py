@@ -84,6 +84,8 @@ def test_an_if_is_a_guard_and_errors_have_torchscripts_types(tmp_path):
     assert "x.size(0) > 3" in str(fast.explain())
     assert fast.save(tmp_path / "m") == []
     loaded = samewise.load(tmp_path / "m")
+    with pytest.raises(RuntimeError, match=r"test_torchscript\.py"):
+        loaded(torch.ones(2, 2))
     with pytest.raises(torch.jit.Error):
         loaded(torch.ones(4, 9))
 

@@ -261,6 +261,8 @@ class Call:
         values: Shape = (),
         advice: Term = None,
     ) -> Reason:
+        if self.step.in_script and error is not NotImplementedError:
+            error = RuntimeError
         return Reason(failure, self.number, self.step.origin, error.__name__, f"{self.name} {message}", values, advice)
 
 
