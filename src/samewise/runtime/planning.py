@@ -97,6 +97,7 @@ class PlannedSegment:
         # The patience is the word before the bases.
         self._set_bases = struct.Struct(f"{1 + pool.FIRST_TENSOR + len(segment.live_in) + len(segment.live_out)}q")
         self._logs = {each.positions for each in segment.overwrites}
+        self._has_several = len(segment.kernels) > 1
         self._free: list[Workspace] = []
 
     def plan(self, values: Values) -> Workspace:
@@ -154,7 +155,8 @@ class PlannedSegment:
     def _execute(self, workspace: Workspace, addresses: list[int], values: Values, stopwatch: Stopwatch | None) -> int:
         words, run = workspace.words, self._planner.run
         helpers = self._planner.pools.of(values[THREADS]) if words[IS_SHARED] else 0
-        patience = _PATIENCE_NANOSECONDS if threading.get_ident() == threading.main_thread().ident else NONE
+        may_pause = self._has_several and threading.get_ident() == threading.main_thread().ident
+        patience = _PATIENCE_NANOSECONDS if may_pause else NONE
         arena = self._arenas.take(words[ARENA_BYTES]) if words[ARENA_BYTES] else None
         try:
             self._set_bases.pack_into(words, 8 * PATIENCE, patience, 0, arena[1] if arena else 0, helpers, *addresses)

@@ -65,10 +65,10 @@ class Schedules:
                 schedule = self._resumed[known] = self._schedule(self._remaining(known)) if known else self.whole
         return schedule
 
-    def note(self, prefix: SharedPrefix, count: int, segment: Segment, places: Places) -> None:
-        """Tells the programs that may follow that `count` segments have run, the last of which is this one."""
+    def note(self, prefix: SharedPrefix, segment: Segment, places: Places) -> None:
+        """Tells the programs that may follow that one more segment has run."""
         names = self._names
-        prefix.runs[self] = count
+        prefix.runs[self] = prefix.runs.get(self, 0) + 1
         prefix.tensors.update({names[tensor]: places[tensor] for tensor in segment.live_out if tensor in names})
         prefix.checks.update(names[check] for check in segment.checks if check in names)
 

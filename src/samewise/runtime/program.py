@@ -94,12 +94,12 @@ class Program:
         prefix: SharedPrefix | None,
     ) -> list[Any]:
         schedule = self.schedules.whole if prefix is None else self.schedules.resume(prefix, places)
-        for count, (segment, runner) in enumerate(schedule, 1):
+        for segment, runner in schedule:
             if (failed := runner.run(values, places, arrays, stopwatch)) is not None:
                 raise Miss(failed, self.graph, values)
             if segment.cut is not None:
                 if prefix is not None:
-                    self.schedules.note(prefix, count, segment, places)
+                    self.schedules.note(prefix, segment, places)
                 self._cut(segment.cut, values, places, prefix)
                 for tensor in segment.dead:
                     places.pop(tensor, None)

@@ -101,17 +101,16 @@ def _checked_copy(file: BinaryIO, header: bytes, digest: str, size: int) -> Arra
     def checked_pieces() -> Iterator[memoryview]:
         checksum, count = hashlib.sha256(header.replace(_stamp(digest), _stamp(_BLANK), 1)), 0
         file.seek(len(header))
-        for piece in mapping.pieces_of(file):
+        for piece in mapping.pieces_of(file, size):
             checksum.update(piece)
-            if (count := count + len(piece)) > size:
-                break
+            count += len(piece)
             yield piece
         if count != size or checksum.hexdigest() != digest:
             raise LoadError("it has been damaged or altered: its checksum does not match")
 
     # A copy has passed the checksum, so a file with its header and its bytes has too, and comparing is quicker.
     name = hashlib.sha256(header).hexdigest()
-    copy = mapping.find(name, size, mapping.pieces_of(file)) or mapping.publish(name, size, checked_pieces())
+    copy = mapping.find(name, size, mapping.pieces_of(file, size)) or mapping.publish(name, size, checked_pieces())
     return (copy or in_memory(name, size, checked_pieces())).array(size)
 
 

@@ -30,6 +30,7 @@ from samewise.saving.matching import by_position, in_saved_layouts, positional_n
 from samewise.system.memo import remembered
 
 _SIGNATURES_KEPT = 256
+_NO_SIGNATURE: Any = None
 _CURE = "to include it, make such a call once before saving"
 
 
@@ -82,6 +83,8 @@ class SavedModel(Dispatcher):
             self._waiting.setdefault(recording.signature, []).append(number)
         self._raises: dict[Variant, dict[int, str]] = {}
         self._matches: dict[Signature, Signature | None] = {}
+        # Those of the matches that need no copy of an argument.
+        self._plain: dict[Signature, Signature] = {}
         self._names = positional_names(contents.recordings)
         try:
             with engine.lock, _blamed_on_the_file():
@@ -95,11 +98,11 @@ class SavedModel(Dispatcher):
         self.fallbacks.report([Fallback("the whole model", failure.reason)])
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = self.describe(args, kwargs)
-        for variant in self._variants.get(call.signature, ()):
+        call = describe(args, kwargs)
+        for variant in self._variants.get(self._plain.get(call.signature, _NO_SIGNATURE), ()):
             if (results := variant.try_plainly(call.leaves, call.arrays)) is not None:
                 return unflatten(variant.recording.result, results)
-        return self.invoke(call)
+        return self.invoke(self._matched(call, args, kwargs))
 
     def twin(self, memo: dict[int, Any] | None = None) -> SavedModel:
         """One with its own copy of the buffers that the model writes."""
@@ -131,7 +134,10 @@ class SavedModel(Dispatcher):
             return {name: x.copy() if x.flags.writeable else x for name, x in self._contents.arrays.items()}
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
-        call = describe(args, kwargs)
+        return self._matched(describe(args, kwargs), args, kwargs)
+
+    def _matched(self, call: Invocation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
+        """The call as one with a saved signature."""
         signature = self._matches.get(call.signature) or self._match(call.signature)
         if signature is None:
             moved = by_position(self._names, args, kwargs)
@@ -149,10 +155,13 @@ class SavedModel(Dispatcher):
 
     def _match(self, given: Signature) -> Signature | None:
         if len(self._matches) >= _SIGNATURES_KEPT:
-            self._matches.clear()
-        if given not in self._matches:
-            self._matches[given] = saved_signature(given, self._waiting)
-        return self._matches[given]
+            self._matches, self._plain = {}, {}
+        matches = self._matches
+        if given not in matches:
+            saved = matches[given] = saved_signature(given, self._waiting)
+            if saved is not None and saved[1] == given[1]:
+                self._plain[given] = saved
+        return matches[given]
 
     def invoke(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
         if self.fallbacks.listed:

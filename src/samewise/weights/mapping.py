@@ -39,7 +39,7 @@ def find(name: str, size: int, expected: Iterable[bytes | memoryview] | None = N
             return None
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         memory = _mapped(file, name)
-        if _is_whole(memory, size) if expected is None else _holds(file, expected):
+        if _is_whole(memory, size) if expected is None else _holds(file, size, expected):
             with contextlib.suppress(OSError):
                 os.utime(file.fileno())
             return memory
@@ -68,10 +68,11 @@ def publish(name: str, size: int, pieces: Iterable[bytes | memoryview]) -> Seale
     return None
 
 
-def pieces_of(file: BinaryIO) -> Iterator[memoryview]:
-    """The rest of a file. Each piece is valid until the next is asked for."""
-    buffer = memoryview(bytearray(PIECE_BYTES))
-    while count := file.readinto(buffer):  # type: ignore[attr-defined]
+def pieces_of(file: BinaryIO, size: int) -> Iterator[memoryview]:
+    """The next `size` bytes of a file, or as many as it has. Each piece is valid until the next is asked for."""
+    buffer = memoryview(bytearray(min(PIECE_BYTES, size)))
+    while size and (count := file.readinto(buffer[:size])):  # type: ignore[attr-defined]
+        size -= count
         yield buffer[:count]
 
 
@@ -86,17 +87,19 @@ def _mapped(file: BinaryIO, name: str) -> Sealed:
 
 
 def _is_whole(memory: Sealed, size: int) -> bool:
-    return xxhash.xxh3_128_digest(memory.array(size).data) == memory[size:]
+    return _checksum([memory.array(size).data]) == memory[size:]
 
 
-def _holds(file: BinaryIO, pieces: Iterable[bytes | memoryview]) -> bool:
-    """It is read and not looked at through the mapping, which would count as the process's memory."""
+def _holds(file: BinaryIO, size: int, expected: Iterable[bytes | memoryview]) -> bool:
+    """It is read, and not looked at through the mapping, which would count as the process's memory."""
+    return _checksum(expected) == _checksum(pieces_of(file, size)) == file.read()
+
+
+def _checksum(pieces: Iterable[bytes | memoryview]) -> bytes:
     checksum = xxhash.xxh3_128()
     for piece in pieces:
         checksum.update(piece)
-        if file.read(len(piece)) != bytes(piece):
-            return False
-    return file.read() == checksum.digest()
+    return checksum.digest()
 
 
 def _make_room(name: str, size: int) -> bool:
