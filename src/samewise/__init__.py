@@ -5,10 +5,20 @@ import sys
 if sys.platform == "win32":
     raise ImportError("samewise does not support Windows: use Linux or macOS, or run it under WSL")
 
-from samewise.api import compile, load
+from samewise.api import accelerate, compile, load
 from samewise.api.compiled import CompiledModel
 from samewise.errors import CompileError, FallbackWarning, LoadError
 from samewise.resizing import interpolate
 from samewise.verifying import verify
 
-__all__ = ["CompileError", "CompiledModel", "FallbackWarning", "LoadError", "compile", "interpolate", "load", "verify"]
+__all__ = [
+    "CompileError",
+    "CompiledModel",
+    "FallbackWarning",
+    "LoadError",
+    "accelerate",
+    "compile",
+    "interpolate",
+    "load",
+    "verify",
+]

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import samewise
-from samewise.cli import _SUBCOMMANDS, main, reporting
+from samewise.cli import _SUBCOMMANDS, main
+from samewise.system import progress
 
 
 def test_a_function_in_a_file(models, command):
@@ -163,8 +164,8 @@ def test_help_has_examples(name, capsys):
 
 
 def test_long_work_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(reporting, "_LOG_INTERVAL", 0.001)
-    with reporting.progress("compiling"):
+    monkeypatch.setattr(progress, "_LOG_INTERVAL", 0.001)
+    with progress.progress("compiling"):
         for _ in range(1000):
             time.sleep(0.01)
             if (said := capsys.readouterr()).err:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from samewise.api.compiled import CompiledModel
 from samewise.options import read_options
 from samewise.runtime.engine import Engine
 from samewise.saving.loaded import load_file
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Module = TypeVar("Module", bound="nn.Module")
 
 
 def compile(
@@ -47,6 +53,22 @@ def compile(
     live = LiveModel(Original(model), Engine(read_options(fallback=fallback, target=target, threads=threads)))
     live.prepare(args, kwargs)
     return CompiledModel(live)
+
+
+def accelerate(model: Module, **options: Any) -> Module:
+    """Speeds a module up in place, and returns it. It takes the options of `compile`, and compiles at the first call.
+
+    It stays the user's module, with its class, attributes and hooks, and can be copied and pickled. In training mode it
+    runs in PyTorch, and it never loses a gradient. `model.forward` becomes a `CompiledModel`, whose `undo()` ends this.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(model, torch.nn.Module):
+        cure = "pass its module, such as pipe.model or pipe.unet, or use samewise.compile for a function"
+        raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}: {cure}")
+    from samewise.api.accelerated import AcceleratedForward
+
+    AcceleratedForward(model, options)
+    return model
 
 
 def load(path: str | os.PathLike[str], *, target: str | None = None, threads: int | None = None) -> CompiledModel:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import sys
@@ -16,6 +17,8 @@ from samewise.system import memory
 # The types of the caller's arrays. Inside, a `DType.numpy` holds bfloat16 as its bits.
 NUMPY_DTYPES: dict[DType, np.dtype[Any]] = {dtype: dtype.numpy for dtype in DType if dtype is not INDEX}
 NUMPY_DTYPES[BFLOAT16] = np.dtype(ml_dtypes.bfloat16)
+
+_word_at, _FIRST_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class Arrays(Protocol):
@@ -55,7 +58,8 @@ class Arrays(Protocol):
 
 class NumPyArrays:
     def address(self, array: Any) -> int:
-        return int(array.__array_interface__["data"][0])
+        # NumPy's own ways take ten times as long. Every compiled extension relies on this being the first field.
+        return _word_at(id(array) + _FIRST_FIELD).value
 
     def strides(self, array: Any) -> tuple[int, ...]:
         return tuple(stride // array.itemsize for stride in array.strides)

@@ -61,6 +61,9 @@ class Invocation(NamedTuple):
         return self._replace(signature=(self.signature[0], (*self.signature[1], circumstance)))
 
 
+_LAST_FIELDS = tuple(Invocation._field_defaults.values())[2:]
+
+
 def is_array(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
@@ -73,7 +76,9 @@ def is_leaf(value: Any) -> bool:
 def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
     torch = sys.modules.get("torch")
     if torch is not None and len(args) == 1 and type(args[0]) is torch.Tensor and not kwargs:
-        return Invocation(args, (_POSITIONAL[1], (_kind_of_tensor(args[0]),)), torch_arrays(), (), (args, kwargs))
+        # The commonest call skips the constructor, which is a twentieth of a tiny model's time.
+        signature = _POSITIONAL[1], (_kind_of_tensor(args[0]),)
+        return tuple.__new__(Invocation, (args, signature, torch_arrays(), (), (args, kwargs), *_LAST_FIELDS))
     leaves: Sequence[Any]
     if kwargs or len(args) >= len(_POSITIONAL) or not all(map(is_leaf, args)):
         leaves, structure = flatten((args, dict(sorted(kwargs.items()))), is_leaf)
@@ -101,7 +106,7 @@ def kind_of_leaf(leaf: Any) -> Kind:
 
 
 def _kind_of_tensor(x: Any) -> Kind:
-    torch = torch_arrays().torch
+    torch = sys.modules["torch"]
     is_plain = type(x) is torch.Tensor or type(x) is torch.nn.Parameter
     if (
         not (is_plain and ((is_cpu := x.is_cpu) or x.is_cuda) and x.layout is torch.strided)

@@ -148,7 +148,7 @@ def slots_of(cls: Any) -> Mapping[str, Any]:
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
     """A new tree of this structure. No `__init__` runs: objects get back exactly the attributes that they had."""
-    return _build(structure, iter(leaves))
+    return next(iter(leaves)) if structure is LEAF else _build(structure, iter(leaves))
 
 
 def _build(structure: Structure, leaves: Iterator[Any]) -> Any:

@@ -240,3 +240,12 @@ def without_child(module: torch.nn.Module, name: str) -> torch.nn.Module:
     twin = copy.copy(module)
     vars(twin)["_modules"] = {**module._modules, name: None}
     return twin
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_transformed() -> bool:
+    """Whether `vmap`, `jvp` or their kin are at work, and must see each operator."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

@@ -10,6 +10,7 @@ import torch
 
 from samewise.calls.effects import Effects
 from samewise.calls.trees import flatten, is_mutable, slots_of, unflatten, walk
+from samewise.capture.passengers import is_passenger
 from samewise.capture.survey import Survey
 from samewise.capture.symbols import is_symbolic, is_tensor_or_symbolic
 
@@ -33,11 +34,11 @@ class Instance(NamedTuple):
 
 
 def containers_in(values: Iterable[Any]) -> list[Any]:
-    """Every list, dict and object, in the order of flattening."""
+    """Every list, dict and object, in the order of flattening. A trace may lack a passenger, so none is counted."""
     found = []
 
     def note(value: Any) -> bool:
-        if _is_container(value):
+        if _is_container(value) and not (type(value) is list and is_passenger(flatten(value, _is_data)[1])):
             found.append(value)
         return _is_data(value)
 

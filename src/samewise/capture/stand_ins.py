@@ -17,6 +17,7 @@ import torch
 from torch.overrides import has_torch_function
 
 from samewise.capture.bytecode import names_in, with_globals_replaced
+from samewise.capture.passengers import Tripwire
 from samewise.capture.symbols import compute, is_symbolic
 
 
@@ -62,7 +63,11 @@ def _float(*args: Any) -> Any:
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
-    return args[0].__class__ if len(args) == 1 and is_symbolic(args[0]) else type(*args, **kwargs)
+    return args[0].__class__ if len(args) == 1 and _has_another_class(args[0]) else type(*args, **kwargs)
+
+
+def _has_another_class(value: object) -> bool:
+    return type(value) is Tripwire or is_symbolic(value)
 
 
 def _of_elements(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -22,12 +22,13 @@ from samewise.cli.models import (
     load_saved,
     with_inputs,
 )
-from samewise.cli.reporting import CommandError, Report, progress
+from samewise.cli.reporting import CommandError, Report
 from samewise.cli.shapes import InputShape, filled
 from samewise.ir.agreement import following
 from samewise.ir.expr import Expr
 from samewise.ir.graph import Graph
 from samewise.ir.trace import NumberExample
+from samewise.system.progress import progress
 
 EXAMPLES = """\
 samewise bench timm:resnet50 --threads 4

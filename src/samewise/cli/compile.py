@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 
 from samewise.cli.models import add_model_arguments, compile_source, load_source
-from samewise.cli.reporting import CommandError, Report, progress
+from samewise.cli.reporting import CommandError, Report
+from samewise.system.progress import progress
 
 EXAMPLES = """\
 samewise compile model.py:build -o model.samewise

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 
 from samewise.cli.models import add_model_arguments, compile_source, is_saved, load_saved, load_source
-from samewise.cli.reporting import CommandError, Report, progress
+from samewise.cli.reporting import CommandError, Report
+from samewise.system.progress import progress
 
 EXAMPLES = """\
 samewise explain model.samewise

@@ -11,9 +11,10 @@ import operator
 from pathlib import Path
 
 from samewise.cli.models import require_saved
-from samewise.cli.reporting import Report, progress
+from samewise.cli.reporting import Report
 from samewise.codegen.targets import TARGETS, target_to_run
 from samewise.options import read_options
+from samewise.system.progress import progress
 
 EXAMPLES = """\
 samewise export-c resnet.samewise -o build

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import samewise
-from samewise.cli.reporting import CommandError, progress
+from samewise.cli.reporting import CommandError
 from samewise.cli.shapes import InputShape, filled
 from samewise.codegen.targets import GPU_TARGETS, TARGETS
+from samewise.system.progress import progress
 
 _KINDS = "file.py:function, a TorchScript file (.pt), a torch.export file (.pt2), timm:NAME or hf:NAME"
 _ZIP_START = b"PK\x03\x04"

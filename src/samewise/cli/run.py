@@ -19,7 +19,8 @@ from samewise.cli.cluster import Outcome, spread
 from samewise.cli.files import Arrays, files_in, format_of, read_arrays, write_arrays
 from samewise.cli.fitting import fitted
 from samewise.cli.models import add_engine_arguments, load_saved
-from samewise.cli.reporting import CommandError, Report, describe_error, progress, say
+from samewise.cli.reporting import CommandError, Report, describe_error, say
+from samewise.system.progress import progress
 
 EXAMPLES = """\
 samewise run resnet.samewise photos/*.npy -o scores

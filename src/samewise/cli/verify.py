@@ -15,7 +15,8 @@ from typing import Any
 
 import samewise
 from samewise.cli.models import add_model_arguments, load_source
-from samewise.cli.reporting import CommandError, Report, progress
+from samewise.cli.reporting import CommandError, Report
+from samewise.system.progress import progress
 from samewise.verifying import ENGINES
 
 EXAMPLES = """\

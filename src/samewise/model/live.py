@@ -13,7 +13,7 @@ import torch
 
 from samewise.calls.effects import Effects
 from samewise.calls.signatures import Invocation, Signature, as_tensors, describe, is_array
-from samewise.calls.trees import unflatten
+from samewise.calls.trees import Structure, unflatten
 from samewise.capture import (
     autocast_dtypes,
     first_positions,
@@ -24,6 +24,7 @@ from samewise.capture import (
 from samewise.capture.carrying import Uncarried
 from samewise.capture.functions import COMPUTES_GRADIENTS
 from samewise.capture.holders import Place
+from samewise.capture.passengers import without_passengers
 from samewise.capture.survey import Proxy
 from samewise.errors import DeviceFailure, Unsupported
 from samewise.ir.graph import Failure
@@ -36,14 +37,16 @@ from samewise.model.following.original import Original
 from samewise.model.following.situations import Follower, Situation
 from samewise.model.merging import merged
 from samewise.model.paths import has_late_guard
+from samewise.model.reasons import why_compiling
 from samewise.model.recording import ModelRaised
-from samewise.model.tracing import MOST_VARIANTS, REPEATS, Restless, TooManyPaths, Tracer
+from samewise.model.tracing import MOST_VARIANTS, REPEATS, NeedsPassengers, Restless, TooManyPaths, Tracer
 from samewise.runtime.device import Stopwatch
 from samewise.runtime.engine import Engine
 from samewise.runtime.fallback import RaisedInPyTorch
 from samewise.runtime.prefix import SharedPrefix
 from samewise.runtime.program import Miss
 from samewise.runtime.variant import Variant
+from samewise.system.progress import progress
 
 if TYPE_CHECKING:
     from samewise.model.parts import Parts
@@ -73,6 +76,8 @@ class LiveModel(Dispatcher, Proxy):
         # The own signatures that are traced no more, whatever the model's state.
         self._settled: set[Signature] = set()
         self._refusals: Counter[Signature] = Counter()
+        # The structures of calls whose passengers the model needs.
+        self._looked_at: set[Structure] = set()
         self._may_differentiate = False
         self._confirmations = Confirmations()
         # Those of `_settled` for which only the model's own `forward` runs in PyTorch, and its layers are `_parts`.
@@ -102,9 +107,13 @@ class LiveModel(Dispatcher, Proxy):
         """Compiles for a call without making it."""
         own = self.describe(args, kwargs)
         while True:
-            with contextlib.suppress(_Moved):
+            try:
                 self._trace(self._bound(own, self.situation()), [])
                 break
+            except _Moved:
+                continue
+            except NeedsPassengers:
+                own = self._with_passengers(own)
         if self._parts is not None and own.signature in self._split:
             with self._parts.under(self.original.module, None):
                 self._tracer.rehearse(self._bound(own, self.situation()))
@@ -115,6 +124,9 @@ class LiveModel(Dispatcher, Proxy):
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         call = describe(args, kwargs)
+        if call.signature not in self._variants and call.given is not None:
+            structure = without_passengers(call.signature[0])
+            call = call if structure in self._looked_at else call._replace(signature=(structure, call.signature[1]))
         if len(kwargs) > 1:
             call = self.original.with_order(call, kwargs)
         if self.engine.has_gpus and torch.are_deterministic_algorithms_enabled() != self._is_deterministic:
@@ -138,6 +150,10 @@ class LiveModel(Dispatcher, Proxy):
                 if getattr(leaf, "requires_grad", False):
                     self.fallbacks.report([NEEDS_GRADIENTS])
                     return self._run_eagerly(call, stopwatch, with_gradients=True)
+        return self._dispatch(call, stopwatch, may_cut_short=stopwatch is None)
+
+    def _dispatch(self, call: Invocation, stopwatch: Stopwatch | None, may_cut_short: bool) -> Any:
+        """If it `may_cut_short`, a plain variant is run without `_run`."""
         latest = self.follower.latest
         if self._settled and call.signature in self._settled and not (latest and latest.family(call.signature)):
             return self._run_eagerly(call, stopwatch)
@@ -149,13 +165,19 @@ class LiveModel(Dispatcher, Proxy):
                         if situation is self.follower.latest:
                             return self._answer(self._bound(call, situation), stopwatch)
                     continue
-                if stopwatch is None and (len(call.leaves) == 1 or not _has_repeats(call)):
+                if may_cut_short and (len(call.leaves) == 1 or not _has_repeats(call)):
                     for variant in situation.variants.get(call.signature, ()):
                         if (made := variant.try_plainly(call.leaves, call.arrays)) is not None:
                             return unflatten(variant.recording.result, made)
                 return self._answer(self._bound(call, situation), stopwatch)
             except _Moved:
                 continue
+            except NeedsPassengers:
+                return self._dispatch(self._with_passengers(call), stopwatch, may_cut_short)
+
+    def _with_passengers(self, own: Invocation) -> Invocation:
+        self._looked_at.add(own.signature[0])
+        return self.describe(*own.arguments)
 
     def _bound(self, own: Invocation, situation: Situation) -> Invocation:
         call = bound(own, situation)
@@ -214,15 +236,14 @@ class LiveModel(Dispatcher, Proxy):
         situation, own, _ = binding
         if call.random_state is not None:
             set_generator_states(call.random_state)  # Drawing again would favour the paths that are traced.
-        checks = [(variant, miss) for variant, miss in misses if miss.reason.failure is Failure.CHECK]
-        self._confirmations.raise_if_known(checks)
+        self._confirmations.raise_if_known(_failed_checks(misses))
         with self.engine.lock:
             if self._is_eager(call):
                 variant = None
             elif situation is not self.follower.latest or situation.variants.get(call.signature, ()) != tuple(tried):
                 raise _Moved
             else:
-                variant = self._trace(call, checks)
+                variant = self._trace(call, misses)
         if variant is None:
             return self._run_eagerly(own, stopwatch)
         inputs = variant.inputs_of(call.leaves)
@@ -237,15 +258,16 @@ class LiveModel(Dispatcher, Proxy):
             self.fallbacks.report([Fallback("one call", "its own trace does not hold for it in compiled code", origin)])
             return self._run_eagerly(own, stopwatch)
 
-    def _trace(self, call: Invocation, checks: list[tuple[Variant, Miss]]) -> Variant | None:
+    def _trace(self, call: Invocation, misses: list[tuple[Variant, Miss]]) -> Variant | None:
         """A new variant, or None if the call must run in PyTorch. Raises what the model raises, or `_Moved`."""
         situation, own, _ = call.binding
         try:
-            variant = self._tracer.variant_for(call, self._has_too_many_variants(call))
-            self.fallbacks.report(operators_in_pytorch(variant))
-            others = situation.variants.get(call.signature, ())
-            replaced, variant = merged(others, variant)
-            variant.program.build()
+            with progress(why_compiling(self.original.name, call, misses, self.follower), is_command=False):
+                variant = self._tracer.variant_for(call, self._has_too_many_variants(call))
+                self.fallbacks.report(operators_in_pytorch(variant))
+                others = situation.variants.get(call.signature, ())
+                replaced, variant = merged(others, variant)
+                variant.program.build()
         except Uncarried as request:
             self._carry(call, request.places)
         except TooManyPaths as refusal:
@@ -260,7 +282,7 @@ class LiveModel(Dispatcher, Proxy):
                     self._tracer.rehearse(call)
             self._give_up(call, refusal)
         except ModelRaised as raised:
-            raise self._confirmations.explained(raised.error, checks) from None
+            raise self._confirmations.explained(raised.error, _failed_checks(misses)) from None
         else:
             situation.variants[call.signature] = (*(each for each in others if each is not replaced), variant)
             situation.families[call.signature] = own.signature
@@ -317,6 +339,10 @@ class LiveModel(Dispatcher, Proxy):
             self.original.entered(),
         ):
             return run_in_eager(self.original.callable, own)
+
+
+def _failed_checks(misses: Sequence[tuple[Variant, Miss]]) -> list[tuple[Variant, Miss]]:
+    return [(variant, miss) for variant, miss in misses if miss.reason.failure is Failure.CHECK]
 
 
 def _has_repeats(call: Invocation) -> bool:

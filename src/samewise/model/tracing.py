@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,14 @@ from samewise.calls.signatures import Invocation, as_tensors, is_array
 from samewise.capture import first_positions, notices_repeats, rehearse
 from samewise.capture.carrying import Carrier
 from samewise.capture.holders import Place
+from samewise.capture.passengers import has_tripwire, touches
 from samewise.capture.runs import LOCK, survey_of
 from samewise.errors import Unsupported
 from samewise.model.fallbacks import operators_in_pytorch
 from samewise.model.following.original import Original
 from samewise.model.following.situations import Follower
 from samewise.model.paths import pinned_count
-from samewise.model.recording import Traced, check_against_plain_run, trace_call
+from samewise.model.recording import ModelRaised, Traced, check_against_plain_run, trace_call
 from samewise.runtime.engine import Engine
 from samewise.runtime.variant import Variant
 
@@ -32,6 +34,10 @@ class Restless(Unsupported):
     """The model changes so often that no trace would last."""
 
 
+class NeedsPassengers(Exception):
+    """The call must be traced with the lists that its signature leaves out."""
+
+
 class Tracer:
     """Traces calls that are bound to a situation. Use it under the engine's lock.
 
@@ -43,9 +49,18 @@ class Tracer:
         self._fixes_numbers, self._may_fall_back = fixes_numbers, engine.options.fallback
 
     def variant_for(self, call: Invocation, is_one_too_many: bool) -> Variant:
-        """Raises `Unsupported`, `Uncarried` or `ModelRaised`. Numbers that vary are inputs, unless that costs a
-        fallback.
-        """
+        """Raises `Unsupported`, `Uncarried`, `ModelRaised` or `NeedsPassengers`."""
+        if not has_tripwire(call.signature[0]):
+            return self._freeing_numbers(call, is_one_too_many)
+        before = touches.count
+        with contextlib.suppress(Unsupported, ModelRaised):
+            variant = self._freeing_numbers(call, is_one_too_many)
+            if touches.count == before and not has_tripwire(variant.recording.result):
+                return variant
+        raise NeedsPassengers
+
+    def _freeing_numbers(self, call: Invocation, is_one_too_many: bool) -> Variant:
+        """Numbers that vary are inputs, unless that costs a fallback."""
         numbers = {k: leaf for k, leaf in enumerate(call.leaves) if not is_array(leaf)}
         steady = _steady_numbers(call, numbers) if self._fixes_numbers else {}
         try:
@@ -75,6 +90,8 @@ class Tracer:
         positions = first_positions(call.leaves)
         if call.given is None or len(set(positions)) == len(positions):
             return None
+        if has_tripwire(call.signature[0]):
+            raise NeedsPassengers
         with self._original.entered(to_record=True):
             return notices_repeats(self._carrier(call), call.signature[0], call.leaves, self._follower.weights.released)
 

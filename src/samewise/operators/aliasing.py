@@ -117,8 +117,10 @@ def write(op: Call, target: Value, source: Value) -> None:
         storage.contents = resized.copy().storage.contents
         return
     to_storage, from_storage, old = target.to_storage, target.from_storage, whole(storage)
-    if from_storage is None:
-        new = op.update(old, target.shape, lambda _, *indices: (to_storage(indices), source[indices], True))
+    # The caller's memory can be written in place, which a formula for all of its elements could not.
+    if from_storage is None or storage.position is not None:
+        apart = 0 if from_storage is None else target.rank
+        new = op.update(old, target.shape, lambda _, *indices: (to_storage(indices), source[indices], True), apart)
     else:
 
         def element(*indices: Term) -> Term:

@@ -21,6 +21,8 @@ Arena = tuple[memory.Block, int]
 class Arenas:
     """Each step on the list is atomic, and the counts may be off by a call, so threads need no lock."""
 
+    is_guarded = False
+
     def __init__(self) -> None:
         self._free: list[Arena] = []
         self._calls = self._largest = self._unused = 0
@@ -47,10 +49,6 @@ class Arenas:
     def give_back(self, arena: Arena) -> None:
         self._free.append(arena)
 
-    def output(self, arrays: Arrays, shape: tuple[int, ...], dtype: DType) -> Any:
-        """A tensor that outlives its segment."""
-        return arrays.empty(shape, dtype)
-
     def _trim(self) -> None:
         most, unused = max(_SLACK * self._largest, _SMALL), self._unused
         self._calls = self._largest = 0
@@ -65,6 +63,8 @@ class Arenas:
 class GuardedArenas(Arenas):
     """Each block is new, and ends at a page that cannot be read."""
 
+    is_guarded = True
+
     def take(self, size: int) -> Arena:
         block = memory.allocate_guarded(size)
         return block, block.ctypes.data
@@ -72,8 +72,10 @@ class GuardedArenas(Arenas):
     def give_back(self, arena: Arena) -> None:
         pass
 
-    def output(self, arrays: Arrays, shape: tuple[int, ...], dtype: DType) -> Any:
-        if 0 in shape:
-            return arrays.empty(shape, dtype)
-        block = memory.allocate_guarded(math.prod(shape) * dtype.itemsize)
-        return arrays.receive(block.view(dtype.numpy).reshape(shape), dtype)
+
+def guarded(arrays: Arrays, shape: tuple[int, ...], dtype: DType) -> Any:
+    """As `arrays.empty`, with an unreadable page at its end."""
+    if 0 in shape:
+        return arrays.empty(shape, dtype)
+    block = memory.allocate_guarded(math.prod(shape) * dtype.itemsize)
+    return arrays.receive(block.view(dtype.numpy).reshape(shape), dtype)

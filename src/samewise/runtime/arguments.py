@@ -14,11 +14,14 @@ def bind(graph: Graph, leaves: Sequence[Any]) -> tuple[Values, Places]:
     """`leaves` are the call's, then the trace's weights."""
     values: Values = {}
     places: Places = {}
-    for argument, leaf in zip(graph.arguments, leaves, strict=False):
+    # Plain loops, since `zip` and `update` cost more than all the rest for the few sizes of a call.
+    for position, argument in enumerate(graph.arguments):
         if argument.value is None:
-            values.update(zip(argument.shape, leaf.shape, strict=True))
+            shape = leaves[position].shape
+            for axis, size in enumerate(argument.shape):
+                values[size] = shape[axis]
         else:
-            values[argument.value] = leaf
+            values[argument.value] = leaves[position]
     for external in graph.externals:
         position = external.positions[0]
         leaf = _bind_flat(graph, external, leaves, values) if external.flat else leaves[position]

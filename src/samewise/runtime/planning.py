@@ -29,13 +29,14 @@ from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.graph import Condition, DataCheck
 from samewise.ir.rewriting import symbols
-from samewise.runtime.arenas import Arenas
+from samewise.runtime.arenas import Arena, Arenas, guarded
 from samewise.runtime.device import Places, Stopwatch, Values, sizes_key
 from samewise.system import memory
 
 # Python handles a signal only between native calls, and only on its main thread. Coming back can mean a wait of 5 ms
 # for the interpreter's lock, so it is not done after every kernel.
 _PATIENCE_NANOSECONDS = 30_000_000
+_MOST_OWN_BYTES = 1 << 13
 _DONE, _PAUSED = int(Outcome.DONE), int(Outcome.PAUSED)
 
 
@@ -66,6 +67,8 @@ class Workspace:
         self.key: object = None
         self.failed: Condition | None = None
         self.shapes: Sequence[tuple[int, ...]] = ()
+        # A small arena stays with its plan, since taking one costs more than a tiny model's kernels.
+        self.own_arena: Arena | None = None
         self._inputs = struct.Struct(f"{len(blueprint.inputs)}q")
 
     def plan(self, inputs: Sequence[int]) -> int:
@@ -120,6 +123,11 @@ class PlannedSegment:
             workspace.key, workspace.shapes = key, [tuple(workspace.words[each]) for each in self._extents]
         if outcome == Outcome.TOO_LARGE:
             raise MemoryError("this input needs more memory than any machine has")
+        size = workspace.words[ARENA_BYTES] if outcome == _DONE else 0
+        if size > _MOST_OWN_BYTES or self._arenas.is_guarded:
+            workspace.own_arena = None
+        elif workspace.own_arena is None or len(workspace.own_arena[0]) < size:
+            workspace.own_arena = (block := memory.allocate(size)), NUMPY.address(block)
         workspace.failed = None if outcome == _DONE else self.segment.conditions[outcome]
         return workspace
 
@@ -135,12 +143,12 @@ class PlannedSegment:
         segment, workspace = self.segment, self.plan(values)
         failed: Condition | DataCheck | None = workspace.failed
         if failed is None:
-            addresses = []
+            addresses, empty = [], functools.partial(guarded, arrays) if self._arenas.is_guarded else arrays.empty
             for tensor in segment.live_in:
                 array = places[tensor]
                 addresses.append(NUMPY.address(array) if isinstance(array, np.ndarray) else array.data_ptr())
             for k, tensor in enumerate(segment.live_out):
-                array = outputs[k] if outputs else self._arenas.output(arrays, workspace.shapes[k], tensor.dtype)
+                array = outputs[k] if outputs else empty(workspace.shapes[k], tensor.dtype)
                 addresses.append(arrays.address(array))
                 if self._logs and tensor in self._logs:
                     array[...] = NONE  # Until its kernel has run, there is nothing to undo.
@@ -157,16 +165,16 @@ class PlannedSegment:
         helpers = self._planner.pools.of(values[THREADS]) if words[IS_SHARED] else 0
         may_pause = self._has_several and threading.get_ident() == threading.main_thread().ident
         patience = _PATIENCE_NANOSECONDS if may_pause else NONE
-        arena = self._arenas.take(words[ARENA_BYTES]) if words[ARENA_BYTES] else None
+        arena = workspace.own_arena or self._arenas.take(words[ARENA_BYTES])
         try:
-            self._set_bases.pack_into(words, 8 * PATIENCE, patience, 0, arena[1] if arena else 0, helpers, *addresses)
+            self._set_bases.pack_into(words, 8 * PATIENCE, patience, 0, arena[1], helpers, *addresses)
             if stopwatch is not None:
                 return self._execute_timed(workspace, Evaluator(values), stopwatch)
             while (outcome := run(workspace.address)) == _PAUSED:
                 pass
             return outcome  # type: ignore[no-any-return]
         finally:
-            if arena:
+            if arena is not workspace.own_arena:
                 self._arenas.give_back(arena)
 
     def _execute_timed(self, workspace: Workspace, value: Evaluator, stopwatch: Stopwatch) -> int:

@@ -104,7 +104,7 @@ class Program:
                 for tensor in segment.dead:
                     places.pop(tensor, None)
         if self._gives_places:
-            return list(map(places.__getitem__, self.graph.results))  # type: ignore[arg-type]
+            return [places[each] for each in self.graph.results]  # type: ignore[index]
         return results_of(self.graph, leaves, values, places, arrays)
 
     def _first_failure_at_head(self, values: Mapping[Expr, Any]) -> Condition | None:

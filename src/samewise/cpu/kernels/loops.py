@@ -14,7 +14,7 @@ from samewise.cpu.kernels.transposing import transposing_kernel
 from samewise.ir import sizes
 from samewise.ir.elements import Tensor, masked
 from samewise.ir.expr import Expr, Shape, Term, axes, variable, variables_of
-from samewise.ir.graph import Compute, Concatenation, Node, Piece, Update
+from samewise.ir.graph import Compute, Concatenation, Node, Overwrite, Piece, Update
 from samewise.ir.layout import merge_axes, order_of
 from samewise.ir.rewriting import loads, reductions, substitute, walk
 
@@ -45,8 +45,9 @@ def update_kernels(node: Update, context: Context) -> list[Kernel]:
         if (v := node.indices[k]) in variables and all(p[k] is v for p in places)
     ]
     apart = list(dict.fromkeys(apart))
+    filling = [] if isinstance(node, Overwrite) else _fill(node, output, node.initial, context)
     if steps := recurrence_kernel(node, apart, context):
-        return [*_fill(node, output, node.initial, context), steps]
+        return [*filling, steps]
     frame = Frame(context)
     terms = [
         frame.address(output, node.indices),
@@ -56,7 +57,7 @@ def update_kernels(node: Update, context: Context) -> list[Kernel]:
     free = axes(node.extents)[len(node.extents) - node.independent :]
     inner = [each for each in variables if each not in apart]
     cycles = nest.emit(apart, inner, ordered=[each for each in inner if each not in free])
-    return [*_fill(node, output, node.initial, context), frame.finish("update", node, nest.tasks, cycles)]
+    return [*filling, frame.finish("update", node, nest.tasks, cycles)]
 
 
 def _fill(node: Node, output: Tensor, body: Term, context: Context) -> list[Kernel]:

@@ -16,6 +16,7 @@ from samewise.passes.pack_tables import pack_tables
 from samewise.passes.prune import prune
 from samewise.passes.split_totals import split_totals
 from samewise.passes.transpose_gathered import transpose_gathered
+from samewise.passes.update_in_place import update_in_place
 
 
 def optimise(graph: Graph, target: Target, inspect: Callable[[str, Graph], None]) -> Graph:
@@ -30,5 +31,6 @@ def optimise(graph: Graph, target: Target, inspect: Callable[[str, Graph], None]
         "choose_kernels": functools.partial(choose_kernels, target=target),
         "fuse_scans": fuse_scans,
         "prune_again": prune,
+        "update_in_place": update_in_place,
     }
     return run_passes(graph, passes, inspect)

@@ -29,7 +29,9 @@ class Original:
 
     recording: ClassVar[list[int]] = []
 
-    def __init__(self, model: Callable[..., Any]) -> None:
+    def __init__(self, model: Callable[..., Any], owner: object = None) -> None:
+        named = getattr(model, "__self__", model) if owner is None else owner
+        self.name = named.__name__ if inspect.isfunction(named) else type(named).__name__
         self.model, self.forward = model, model.forward if isinstance(model, torch.nn.Module) else model
         self.running: list[int] = []
         self.stand_in: Callable[[], object] = object

@@ -22,6 +22,7 @@ from samewise.model.following.python import Change, PythonWatch
 from samewise.model.following.weights import WeightWatch
 from samewise.runtime.engine import Engine
 from samewise.runtime.variant import Recording, Variant
+from samewise.system.progress import progress
 
 # A model can go back to any of this many situations without being traced again.
 _MOST_SITUATIONS = 8
@@ -70,6 +71,7 @@ class Follower:
         self.restless: str | None = None
         # Whether it has ever left variants behind.
         self.has_moved = False
+        self.last_change: str | None = None
         self._earlier: list[Situation] = []
         # While set, the watches may hold again though the variants are still the old ones.
         self._is_busy = False
@@ -121,6 +123,7 @@ class Follower:
     def _follow_weights(self) -> None:
         reshaped, rewritten = self.weights.changes()
         if reshaped and self.latest is not None:
+            self.last_change = "the shape, type or device of a weight"
             self._start_afresh(Situation(Survey(self._model, self.latest.carried), self.latest.carried))
         elif rewritten and self.latest is not None:
             is_short = self._calls - self._calls_at_refolding < _LEAST_CALLS
@@ -130,7 +133,9 @@ class Follower:
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
                 if lives >= (_SHORT_LIVES_OF_A_PARAMETER if is_parameter else _SHORT_LIVES_OF_A_BUFFER):
                     self.weights.release(tensor)
-            self._refold(self.latest, rewritten)
+            self.last_change = self.latest.survey.name_of(rewritten[0]) or "a weight"
+            with progress(f"packing weights again: {self.last_change} has changed", is_command=False):
+                self._refold(self.latest, rewritten)
 
     def _refold(self, situation: Situation, rewritten: Sequence[torch.Tensor]) -> None:
         """The traces still hold, so they are only lowered again. Their kernels and other weights are reused."""
@@ -163,6 +168,7 @@ class Follower:
         changes = left.watch.changes() if left is not None else []
         if left is not None and not changes:
             return left
+        self.last_change = changes[0].place.name if changes else None
         for earlier in self._earlier:
             if left is not None and not earlier.watch.changes():
                 self._earlier = [*(each for each in self._earlier if each is not earlier), left]

@@ -1,0 +1,90 @@
+"""The `forward` of a module that `samewise.accelerate` has sped up."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from samewise.api.compiled import CompiledModel
+from samewise.inspection.explaining import Explanation, explain
+from samewise.model.accelerating import Acceleration, Entry, leave_layers
+from samewise.model.differentiable import DifferentiableModel
+from samewise.model.fallbacks import Fallback
+from samewise.options import read_options
+from samewise.runtime.engine import Engine
+from samewise.runtime.variant import Variant
+
+
+class AcceleratedForward(CompiledModel):
+    """Its variants and fallbacks include those of the layers that have been called from outside it."""
+
+    def __init__(self, module: torch.nn.Module, options: dict[str, Any]) -> None:
+        Engine(read_options(**options))  # Bad options must leave the module as it is.
+        if isinstance(earlier := vars(module).get("forward"), AcceleratedForward):
+            earlier.undo()
+        leave_layers([module])
+        replaced = module.forward if isinstance(module, torch.jit.ScriptModule) else vars(module).get("forward")
+        self.__setstate__((module, list(module.modules())[1:], replaced, options))
+        vars(module)["forward"] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.entry(*args, **kwargs)
+
+    def undo(self) -> torch.nn.Module:
+        """Makes the module as it was before `accelerate`, and returns it."""
+        module = self._module
+        if vars(module).get("forward") is not self:
+            raise RuntimeError("this is no longer the module's forward: it has been undone already, or wrapped")
+        leave_layers(self._layers)
+        del vars(module)["forward"]
+        vars(module).update({} if self._replaced is None else {"forward": self._replaced})
+        return module
+
+    @property
+    def variants(self) -> int:
+        return len(self._all_variants())
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return [*self._acceleration.fallbacks.listed, *self._acceleration.exceptions.listed]
+
+    def explain(self) -> Explanation:
+        return explain(self._all_variants(), self.fallbacks)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        if self._replaced is not None:
+            return self._replaced  # type: ignore[no-any-return]
+        forward = inspect.getattr_static(type(self._module), "forward")
+        return forward.__get__(self._module, type(self._module))  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries ask a `forward` for what a method has."""
+        if name in ("__code__", "__defaults__", "__kwdefaults__", "__name__", "__qualname__", "__self__", "__func__"):
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(f"an accelerated forward has no attribute {name!r}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The module refers to this object, so that is made first and filled in later."""
+        state = self._module, list(self._module.modules())[1:], self._replaced, self._options
+        return object.__new__, (type(self),), state
+
+    def __setstate__(self, state: tuple[torch.nn.Module, list[torch.nn.Module], Any, dict[str, Any]]) -> None:
+        """The module itself may not have its attributes yet."""
+        self._module, self._layers, self._replaced, self._options = state
+        self._acceleration = Acceleration(Engine(read_options(**self._options)))
+        self._acceleration.enter_layers(self._layers)
+        self.entry = Entry(self._acceleration, self._module, self.__wrapped__)
+
+    # These two go through `__reduce__`, and keep the module.
+    __copy__ = __deepcopy__ = None  # type: ignore[assignment]
+
+    @property
+    def _model(self) -> DifferentiableModel:  # type: ignore[override]
+        return self.entry.model
+
+    def _all_variants(self) -> list[Variant]:
+        return [variant for model in self._acceleration.models for variant in model.all_variants()]
