@@ -1,5 +1,6 @@
 """TorchScript compiles, and the script itself is the oracle: its values, and its types of errors."""
 
+import copy
 import enum
 import io
 import math
@@ -215,6 +216,18 @@ def test_layers_of_pytorch(form, make):
     same_as_script(FORMS[form](make().eval(), calls[0]), *calls, variants=1)
 
 
+def test_autocast_around_a_script_and_inside_it():
+    @torch.jit.script
+    def function(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ x.T, x.exp()
+
+    same_as_script(function, *images((2, 3), (4, 5)), variants=1)
+    with torch.autocast("cpu"):
+        calls = images((2, 3, 8, 9), (1, 3, 5, 12))
+        same_as_script(torch.jit.script(Pyramid().eval()), *calls, mismatch=within_share_of_largest(2e-2))
+
+
 class Tuned(nn.Module):
     def __init__(self):
         super().__init__()
@@ -250,6 +263,15 @@ def test_changes_to_weights_and_attributes_are_followed():
             change()
             for y in (x, torch.randn(4, 3)):
                 torch.testing.assert_close(fast(y), script(y))
+
+
+@pytest.mark.parametrize("part", [lambda script: script, lambda script: script.forward])
+def test_a_deep_copy_has_weights_of_its_own(part):
+    script, x = torch.jit.script(nn.Linear(3, 2)), torch.randn(2, 3)
+    twin, expected = copy.deepcopy(samewise.compile(part(script), (x,), fallback=False)), script(x).detach()
+    with torch.no_grad():
+        script.weight.zero_()
+    torch.testing.assert_close(twin(x), expected)
 
 
 def test_another_method_compiles():

@@ -73,5 +73,9 @@ def test_a_write_through_a_view_of_another_width_is_refused():
         samewise.compile(model, (torch.randn(4),), fallback=False)
 
 
+def test_bools_are_viewed_as_bytes():
+    assert_same_as_eager(lambda x: (x > 0).view(torch.uint8) * 3, (torch.randn(2, 5),), (torch.randn(7, 3),))
+
+
 def test_bools_become_half_floats():
     assert_same_as_eager(lambda x: (x.half(), x.bfloat16()), (torch.tensor([True, False]),))

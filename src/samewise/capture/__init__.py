@@ -4,7 +4,6 @@
 write to a `recorder`. `replay` runs a trace in PyTorch, and `difference` holds it against a plain run.
 """
 
-from samewise.capture.autocast import autocast_dtypes
 from samewise.capture.difference import find_difference, first_positions, notices_repeats
 from samewise.capture.marks import generator_states, set_generator_states
 from samewise.capture.operands import operands_of
@@ -17,7 +16,6 @@ from samewise.capture.tracing import Capture, capture
 __all__ = [
     "Capture",
     "GuardFailed",
-    "autocast_dtypes",
     "callers_stack_level",
     "capture",
     "find_difference",

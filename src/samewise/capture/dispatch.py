@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from samewise.calls.autocast import NO_AUTOCAST, autocast_in_force
 from samewise.capture import private
+from samewise.capture.inner_casts import apply_under_autocast
 from samewise.capture.recorder import Recorder
 from samewise.capture.schemas import flat, signature_of
 from samewise.capture.symbols import Node, wrap
@@ -43,6 +45,8 @@ class OperatorMode(private.DispatchMode):
         super().__init__()
         self._recorder = recorder
         self._depth = 0
+        # As the latest binding found it. Inside a dispatch mode, autocast is always off.
+        self._autocast = NO_AUTOCAST
         self._awaited: str | None = None
         self._tokens: dict[float, Node] = {}
 
@@ -54,6 +58,7 @@ class OperatorMode(private.DispatchMode):
         it is, in the operator that has the function's name, then the call is made again with guards.
         """
         self._depth += 1
+        self._autocast = autocast_in_force()
         try:
             self._awaited = getattr(function, "__name__", "").partition(".")[0]
             if not isinstance(function, FunctionType):
@@ -137,6 +142,8 @@ class OperatorMode(private.DispatchMode):
             return self._convert(dict(zip(names, signature.bind(args, kwargs), strict=True)))
         if signature.changes_geometry:
             return self._change_geometry(operator, args, kwargs)
+        if self._autocast is not NO_AUTOCAST:
+            return apply_under_autocast(recorder, self._autocast, operator, args, kwargs)
         return recorder.apply(operator, *args, **kwargs)
 
     def _convert(self, named: dict[str, Any]) -> Any:

@@ -51,6 +51,7 @@ is_autocast_on = _find("torch", "_C._is_any_autocast_enabled")
 assert_true = _find("torch", "_assert_async")
 without_function_modes = _find("torch", "_C.DisableTorchFunction")
 _ConcreteModuleType = _find("torch", "_C.ConcreteModuleType")
+insert_autocasts = _find("torch", "_C._jit_pass_autocast")
 drop_dead_code = _find("torch", "_C._jit_pass_dce")
 parse_schema = _find("torch", "_C.parse_schema")
 match_schema = _find("torch", "_C._check_schema_allow_fake_script_object")
@@ -124,6 +125,10 @@ def library_settings() -> tuple[Any, ...]:
         *cudnn,
         c._get_deterministic_algorithms(),
     )
+
+
+def has_autocast_rule(operator: Any, device: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), f"Autocast{device.upper()}")
 
 
 def schema_of(operator: Any) -> Any:

@@ -11,10 +11,11 @@ from typing import Any, NoReturn
 import torch
 
 from samewise.capture import private
+from samewise.capture.held import NOT_DENSE, held
 from samewise.capture.marks import Backup, generator_states
 from samewise.capture.origins import Locator
 from samewise.capture.replay import QUERIES, build_tensor, run_operator
-from samewise.capture.schemas import flat, signature_of
+from samewise.capture.schemas import flat, operator_named, signature_of
 from samewise.capture.symbols import SYMBOLIC, Node, node_of, pinned, wrap
 from samewise.errors import Unsupported
 from samewise.ir.dtypes import DType
@@ -278,21 +279,25 @@ class Recorder:
             signature = signature_of(operator)
             values = signature.bind(args, kwargs)
             positional, keywords = [], []
+            name, written = signature.name, signature.written(values)
             for parameter, value in zip(signature.parameters, values, strict=True):
-                argument = self.refer(_pin_all(value) if parameter.is_structural else value)
+                argument: Argument = None if written else held(value, name, self._name_of(value))
+                if argument is None:
+                    argument = self.refer(_pin_all(value) if parameter.is_structural else value)
+                elif name.startswith("aten."):
+                    name = name.replace("aten", NOT_DENSE, 1)
                 if parameter.is_keyword:
                     keywords.append((parameter.name, argument))
                 else:
                     positional.append(argument)
-            written = signature.written(values)
             writes = tuple(map(self._prepare_write, written))
-            step = Step(signature.name, tuple(positional), tuple(keywords), (), self.locator.here(), writes)
+            step = Step(name, tuple(positional), tuple(keywords), (), self.locator.here(), writes)
             may_draw = torch.Tag.nondeterministic_seeded in operator.tags or not step.operator.startswith("aten.")
             states = generator_states() if may_draw else None
             result = self._attempt(step, run_operator, operator, _real(args), {k: _real(x) for k, x in kwargs.items()})
             self.has_drawn |= states is not None and not all(map(torch.equal, states, generator_states()))
 
-            operands = [x for x in flat(values) if isinstance(x, torch.Tensor)]
+            operands = [x for x in flat(values) if isinstance(x, torch.Tensor) and objection_to(x) is None]
             examples: list[TensorExample | NumberExample | None] = []
             result = self._adopt(result, step, operands, written, examples)
             self._add(Step(step.operator, step.arguments, step.keywords, tuple(examples), step.origin, writes))
@@ -339,6 +344,8 @@ class Recorder:
             examples.append(_describe(result, self.slot_of(result), self.slot_of(result)))
         else:
             self._check(result, f"the result of {step.operator}")
+            if step.operator.startswith(NOT_DENSE) and operator_named(step.operator).is_view:
+                self.refuse("the model takes a view of a sparse or quantized tensor")
             if id(result) in self._slots:
                 # `contiguous` and its kin return their argument at some sizes only, so the result needs its own slot.
                 result = torch.ops.aten.alias.default(result)

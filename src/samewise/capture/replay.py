@@ -10,6 +10,7 @@ import torch
 from samewise.capture.asserts import raise_as_on_the_cpu
 from samewise.capture.autocast import without_autocast
 from samewise.capture.hazards import may_kill_eager
+from samewise.capture.held import Held
 from samewise.capture.schemas import flat, operator_named
 from samewise.errors import located
 from samewise.ir.dtypes import DType
@@ -84,6 +85,8 @@ def _decode(argument: Argument, look_up: Callable[[Slot], Any]) -> Any:
         return [_decode(member, look_up) for member in argument]
     if isinstance(argument, DType):
         return getattr(torch, argument.value)
+    if isinstance(argument, Held):
+        return argument.value
     if isinstance(argument, Named):
         return torch.device(argument.name) if argument.kind == "device" else getattr(torch, argument.name)
     return argument

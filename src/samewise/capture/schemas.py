@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from samewise.capture import private
+from samewise.capture.autocast import UnderAutocast
+from samewise.capture.held import NOT_DENSE
 
 # A schema gives the default of an enumeration as its number in C++.
 _ENUMERATIONS: dict[str, dict[int, Any]] = {
@@ -80,7 +82,8 @@ def _default(argument: Any) -> Any:
 
 @functools.cache
 def operator_named(name: str) -> Any:
-    return functools.reduce(getattr, name.split("."), torch.ops)
+    parts = name.replace(f"{NOT_DENSE}.", "aten.").split(".")
+    return UnderAutocast.named(name) or functools.reduce(getattr, parts, torch.ops)
 
 
 def flat(value: Any) -> list[Any]:

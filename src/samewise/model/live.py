@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from samewise.calls.autocast import autocast_in_force
 from samewise.calls.effects import Effects
 from samewise.calls.signatures import Invocation, Signature, as_tensors, describe, is_array
 from samewise.calls.trees import Structure, unflatten
 from samewise.capture import (
-    autocast_dtypes,
     first_positions,
     generator_states,
     is_autocast_on,
@@ -131,9 +131,9 @@ class LiveModel(Dispatcher, Proxy):
             call = self.original.with_order(call, kwargs)
         if self.engine.has_gpus and torch.are_deterministic_algorithms_enabled() != self._is_deterministic:
             call = call.set_apart("the other setting of deterministic algorithms")
-        if torch.get_default_dtype() is self._default_dtype and not is_autocast_on():
-            return call
-        return call.set_apart(f"default {torch.get_default_dtype()}, autocast {autocast_dtypes()}")
+        if torch.get_default_dtype() is not self._default_dtype:
+            call = call.set_apart(f"default {torch.get_default_dtype()}")
+        return call.set_apart(autocast_in_force()) if is_autocast_on() else call
 
     def is_repeatable(self, call: Invocation) -> bool:
         known = self._variants.get(call.signature, ())

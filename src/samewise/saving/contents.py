@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from samewise.calls.arrays import NUMPY, is_conjugate, kind_of, span_of
+from samewise.calls.autocast import Autocast, autocast_of
 from samewise.calls.signatures import Kind, TensorKind
 from samewise.calls.trees import Structure
 from samewise.errors import CompileError, LoadError, Origin, Unsupported
@@ -46,12 +47,13 @@ ERRORS: Mapping[str, Callable[[str], Exception]] = {
 class Contents:
     """The signatures of `recordings` are as `read_structure` gives them, and the weights are arrays. Those that the
     model writes are writable, and `arrays` is the file with their present contents. `raises` has for each recording
-    the error that the model raises where a guard fails, by the guard's step.
+    the error that the model raises where a guard fails, by the guard's step. All were traced under `autocast`.
     """
 
     recordings: tuple[Recording, ...]
     raises: tuple[dict[int, str], ...]
     arrays: dict[str, Array]
+    autocast: Autocast
     checksum: str | None = None
 
 
@@ -65,7 +67,13 @@ def write_contents(variants: Sequence[Variant], raises: Mapping[tuple[Variant, i
         raise CompileError(f"cannot save the arguments or results of this model: {refusal.reason}") from None
     for variant, fields in zip(variants, written, strict=True):
         fields["raises"] = [[step, error] for (owner, step), error in raises.items() if owner is variant]
-    description = {"origins": list(map(write_origin, origins)), "state": sorted(weights.state), "variants": written}
+    description: dict[str, Any] = {
+        "origins": list(map(write_origin, origins)),
+        "state": sorted(weights.state),
+        "variants": written,
+    }
+    if any(autocast := autocast_of(variants[0].recording.signature)):
+        description["autocast"] = list(autocast)
     encoded = json.dumps(description, separators=(",", ":"), allow_nan=False).encode()
     arrays = {**weights.arrays, DESCRIPTION: np.frombuffer(encoded, np.uint8)}
     try:
@@ -117,9 +125,10 @@ def _write_variant(variant: Variant, weights: _Weights, origins: dict[Origin, in
     for position, (weight, tensor) in enumerate(zip(trace.weights, recording.weights, strict=True), len(trace.inputs)):
         assert isinstance(weight.example.dtype, DType)
         names.append(weights.add(weight.name, tensor, weight.example.dtype, weight.literal, position in variant.state))
+    kinds = recording.signature[1][: len(trace.inputs) + len(recording.fixed)]
     return {
         "arguments": write_structure(recording.signature[0]),
-        "leaves": [kind if isinstance(kind, str) else _write_kind(kind) for kind in recording.signature[1]],
+        "leaves": [kind if isinstance(kind, str) else _write_kind(kind) for kind in kinds],
         "fixed": [[position, write_number(value)] for position, value in recording.fixed.items()],
         "groups": recording.groups,
         "trace": write_trace(trace, origins),
@@ -139,13 +148,20 @@ def read_contents(arrays: dict[str, Array]) -> Contents:
         description = json.loads(arrays[DESCRIPTION].tobytes().decode())
     except (ValueError, RecursionError):
         raise LoadError("its description is not JSON, or is nested too deeply") from None
+    autocast = _read_autocast(typed(description, dict, "the description").pop("autocast", [None, None]))
     origins, names, variants = members(description, "the description", "origins", "state", "variants")
     require(0 < len(typed(variants, list, "variants")) <= limits.VARIANTS, f"it needs 1 to {limits.VARIANTS} variants")
     origins = list(map(read_origin, typed(origins, list, "origins")))
     state = {name: _stored(arrays, name).copy() for name in dict.fromkeys(map(_name, typed(names, list, "state")))}
     arrays = {**arrays, **state}
     recordings = tuple(_read_variant(variant, origins, arrays) for variant in variants)
-    return Contents(recordings, tuple(_read_raises(variant["raises"]) for variant in variants), arrays)
+    return Contents(recordings, tuple(_read_raises(variant["raises"]) for variant in variants), arrays, autocast)
+
+
+def _read_autocast(value: Any) -> Autocast:
+    dtypes = typed(value, list, "autocast")
+    require(len(dtypes) == 2 and all(x in (None, "bfloat16", "float16", "float32") for x in dtypes), "unknown autocast")
+    return Autocast(*dtypes)
 
 
 def _pairs(value: Any, what: str) -> list[Any]:

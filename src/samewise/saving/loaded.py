@@ -26,7 +26,14 @@ from samewise.runtime.variant import Recording, Variant, error_for, needs
 from samewise.saving.confining import confine
 from samewise.saving.container import Array, unpack
 from samewise.saving.contents import ERRORS, Contents, read_contents
-from samewise.saving.matching import by_position, in_saved_layouts, positional_names, refusal_of, saved_signature
+from samewise.saving.matching import (
+    by_position,
+    in_saved_layouts,
+    positional_names,
+    refusal_of,
+    require_autocast,
+    saved_signature,
+)
 from samewise.system.memo import remembered
 
 _SIGNATURES_KEPT = 256
@@ -99,6 +106,7 @@ class SavedModel(Dispatcher):
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = describe(args, kwargs)
+        require_autocast(self._contents.autocast, call)
         for variant in self._variants.get(self._plain.get(call.signature, _NO_SIGNATURE), ()):
             if (results := variant.try_plainly(call.leaves, call.arrays)) is not None:
                 return unflatten(variant.recording.result, results)
@@ -134,7 +142,9 @@ class SavedModel(Dispatcher):
             return {name: x.copy() if x.flags.writeable else x for name, x in self._contents.arrays.items()}
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
-        return self._matched(describe(args, kwargs), args, kwargs)
+        call = describe(args, kwargs)
+        require_autocast(self._contents.autocast, call)
+        return self._matched(call, args, kwargs)
 
     def _matched(self, call: Invocation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         """The call as one with a saved signature."""

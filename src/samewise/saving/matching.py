@@ -7,9 +7,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from samewise.calls.arrays import NUMPY
+from samewise.calls.autocast import NO_AUTOCAST, Autocast, autocast_in_force
 from samewise.calls.signatures import Invocation, Kind, Signature
 from samewise.calls.trees import Structure, leaf_names
-from samewise.errors import Unsupported
+from samewise.errors import CompileError, Unsupported
+from samewise.runtime.placing import gpu_of
 from samewise.runtime.variant import Recording
 from samewise.saving.structures import read_structure, stands_for, write_structure
 
@@ -23,6 +26,16 @@ def saved_signature(given: Signature, saved: Iterable[Signature]) -> Signature |
     types = list(map(_type_of, given[1]))
     fitting = [each for each in saved if stands_for(structure, each[0]) and list(map(_type_of, each[1])) == types]
     return min(fitting, key=lambda each: (each[0] != structure, sum(map(operator.ne, each[1], given[1]))), default=None)
+
+
+def require_autocast(saved: Autocast, call: Invocation) -> None:
+    """A file has the casts that it was saved with, and cannot give those that a caller's own autocast asks for."""
+    now = autocast_in_force()
+    if now is not NO_AUTOCAST and call.arrays is not NUMPY:
+        wanted, held = (now.cuda, saved.cuda) if gpu_of(call.leaves) else (now.cpu, saved.cpu)
+        if wanted not in (None, held):
+            cure = "save it under the same autocast, or call it under torch.autocast(..., enabled=False)"
+            raise CompileError(f"this model was saved under {saved}, and is called under {now}: {cure}")
 
 
 def positional_names(recordings: Sequence[Recording]) -> list[str | None]:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from samewise.calls.autocast import NO_AUTOCAST, autocast_in_force, autocast_of
 from samewise.calls.effects import Effects
 from samewise.calls.signatures import Signature
 from samewise.calls.trees import flatten
-from samewise.capture import find_difference
+from samewise.capture import find_difference, rehearse
 from samewise.capture.carrying import Carrier
 from samewise.capture.state import carried_over
 from samewise.errors import CompileError, Unsupported, located
@@ -23,22 +25,27 @@ from samewise.runtime.variant import Variant
 
 
 class Snapshot:
-    """Use it under the locks of the model's engine."""
+    """Use it under the locks of the model's engine, and with autocast set to `autocast`.
+
+    That is the state in force now, if the model has been called in it, and otherwise that of its first call.
+    """
 
     def __init__(self, model: LiveModel) -> None:
         self._model, self._situation = model, model.situation()
         # The carried places in which some call leaves something of its data.
         self._filled = {name for each in model.examples.kept for name in each.fills}
+        states = [autocast_of(each.signature) for each in model.examples.kept] or [NO_AUTOCAST]
+        self.autocast = autocast_in_force() if autocast_in_force() in states else states[0]
 
     def variants(self) -> list[Variant]:
         """One for each path that the model's calls have taken. Raises `CompileError` if a file cannot hold them."""
         model = self._model
-        examples = [each for each in model.examples.kept if _is_usual(each.signature, len(each.leaves))]
+        examples = [each for each in model.examples.kept if self._is_usual(each.signature, len(each.leaves))]
         for example in {each.signature: each for each in examples}.values():
             self._require_any_order(example)
         own = [variant for variants in self._situation.variants.values() for variant in variants]
         if own and not model.follower.has_moved and all(each.recording.result.cls is not Effects for each in own):
-            return [each for each in own if _is_usual(each.recording.signature, _count_leaves(each))]
+            return [each for each in own if self._is_usual(each.recording.signature, _count_leaves(each))]
         if carried := sorted(self._filled.intersection(name for each in examples for name in each.reads)):
             raise _refusal(carried_over(carried[0]).reason)
         variants: list[Variant] = []
@@ -73,6 +80,22 @@ class Snapshot:
             follower.release(tensor)
         return variant
 
+    def error_of(self, signature: Signature, leaves: Sequence[Any]) -> type[Exception] | None:
+        """The class of what the model raises for a call in PyTorch, which leaves no mark."""
+        carrier = self._carrier(self._model.original.order_of(signature))
+        with self._model.original.entered(to_record=True), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                rehearse(carrier, signature[0], leaves, self._model.follower.weights.released)
+            except Exception as error:
+                return type(error)
+        return None
+
+    def _is_usual(self, signature: Signature, leaves: int) -> bool:
+        """More kinds than leaves stand for circumstances, of which a file knows only its one state of autocast."""
+        circumstances: list[object] = list(signature[1][leaves:])
+        return circumstances == [self.autocast] * any(self.autocast)
+
     def _trace(self, signature: Signature, leaves: Sequence[Any], fixed: dict[int, Any]) -> Traced:
         carrier = self._carrier(self._model.original.order_of(signature))
         return trace_call(carrier, signature, leaves, fixed, self._model.follower.weights.released)
@@ -92,11 +115,6 @@ class Snapshot:
                     raise CompileError(
                         "cannot save this model, since the order of its keywords matters: give it named parameters"
                     )
-
-
-def _is_usual(signature: Signature, leaves: int) -> bool:
-    """More kinds than leaves stand for a circumstance such as autocast, which a file cannot tell."""
-    return len(signature[1]) == leaves
 
 
 def _count_leaves(variant: Variant) -> int:

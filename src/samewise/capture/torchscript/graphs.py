@@ -70,10 +70,11 @@ class Instruction:
 
 
 def program_of(script: Any) -> Block:
-    """What a method or a function does. Like TorchScript's executor, it drops what no result depends on."""
+    """What a method or a function does. As in TorchScript's executor, with autocast's casts and without dead code."""
     # Inlining folds constants, and TorchScript keeps the tensors that it makes.
     with torch.inference_mode(False), private.unobserved():
         graph = script.inlined_graph
+        private.insert_autocasts(graph)
         private.drop_dead_code(graph)
     return block_of(graph)
 

@@ -28,8 +28,8 @@ Values = dict[int, Any]
 
 _MAKE_TEXT = ("aten::format", "aten::str")
 _PASS_TEXT_ON = (*_MAKE_TEXT, "aten::add", "prim::RaiseException", "aten::warn", "prim::Print")
-# The blocks that change nothing in a call without gradients.
-_IDLE_CONTEXTS = ("no_grad", "record_function")
+# The blocks that change nothing in a call without gradients, once the casts are in the graph.
+_IDLE_CONTEXTS = ("no_grad", "record_function", "autocast")
 # The dtypes that `tolist` takes, by the code of the list's type.
 _LISTED = {0: (torch.int64,), 1: (torch.float32, torch.float64), 2: (torch.bool,)}
 

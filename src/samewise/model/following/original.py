@@ -48,6 +48,17 @@ class Original:
         twin.running, twin._orders, twin.stand_in = [], dict(self._orders), object
         return twin
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Original:
+        """TorchScript cannot copy a function, which has no state, nor a method apart from its module."""
+        forward, twin = self.forward, memo.setdefault(id(self), copy.copy(self))
+        if isinstance(forward, torch.ScriptFunction):
+            memo[id(forward)] = forward
+        elif isinstance(forward, torch.ScriptMethod):
+            owner = forward.owner if forward is self.model else self.model
+            memo[id(forward)] = getattr(copy.deepcopy(owner, memo), forward.name)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin  # type: ignore[no-any-return]
+
     @property
     def module(self) -> torch.nn.Module | None:
         owner = getattr(self.model, "__self__", self.model)

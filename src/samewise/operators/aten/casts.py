@@ -211,8 +211,10 @@ def view_as_type(op: Call, x: Value, dtype: DType) -> Value:
 
 @lowers("view_copy.dtype")
 def reinterpreted(op: Call, x: Value, dtype: DType) -> Value:
+    if x.dtype is BOOL and dtype.bits == 8:
+        return op.compute(x.shape, lambda *indices: x[indices])
     if BOOL in (x.dtype, dtype):
-        raise Unsupported("the bytes of a tensor are viewed as bools, or bools as bytes")
+        raise Unsupported("the bytes of a tensor are viewed as bools, or bools as a wider type")
     narrow, wide = sorted((x.dtype, dtype), key=lambda each: each.bits)
     ratio, word = wide.bits // narrow.bits, INTEGER_OF_WIDTH[wide.bits]
     if ratio == 1:
