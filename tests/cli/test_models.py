@@ -23,6 +23,13 @@ def test_a_function_in_a_file(models, command):
     assert command("explain m.samewise")["variants"][0]["inputs"][0]["shape"] == ["any", "4"]
 
 
+def test_compile_and_explain_count_the_variants_of_the_file(models, command):
+    report = command("compile models.py:branching -o m.samewise")
+    assert report["summary"] == "Safe to ship: the file takes every size that the model does: x of shape (any)."
+    counts = [len(command(f"explain {model}")["variants"]) for model in ("m.samewise", "models.py:branching")]
+    assert [report["variants"], *counts] == [2, 2, 2]
+
+
 def test_input_describes_a_missing_example(models, command):
     assert "--input" in command("compile models.py:bare -o m.samewise", 1)["error"]
     command("compile models.py:bare --input 2x3:int64 -o m.samewise")

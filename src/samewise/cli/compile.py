@@ -1,6 +1,6 @@
 """Compile a model, and save it as one file that runs without PyTorch.
 
-The example's sizes guide the tiling. The saved model takes every size that the model itself does.
+The example's sizes guide the tiling. The report says whether the file takes every size that the model itself does.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from pathlib import Path
 
 from samewise.cli.models import add_model_arguments, compile_source, load_source
 from samewise.cli.reporting import CommandError, Report
+from samewise.saving.coverage import Coverage
 from samewise.system.progress import progress
 
 EXAMPLES = """\
@@ -40,10 +41,9 @@ def run(options: argparse.Namespace) -> Report:
     model = compile_source(source, fallback=False)
     with progress(f"saving {path}"):
         uncovered = model.save(path)
-    seconds, size = time.perf_counter() - start, path.stat().st_size
-    text = (
-        f"Wrote {path}: {size / 1e6:.1f} MB, {model.variants} variant{'s' * (model.variants != 1)}, in {seconds:.1f} s"
-    )
-    lines = [text, *(f"Not saved: {each}" for each in uncovered)]
-    data = {"output": str(path), "bytes": size, "variants": model.variants, "seconds": seconds, "uncovered": uncovered}
-    return Report("\n".join(lines), data)
+    assert isinstance(uncovered, Coverage)
+    seconds, size, variants = time.perf_counter() - start, path.stat().st_size, uncovered.variants
+    text = f"Wrote {path}: {size / 1e6:.1f} MB, {variants} variant{'s' * (variants != 1)}, in {seconds:.1f} s"
+    lines = [text, uncovered.summary, *(f"Not saved: {each}" for each in uncovered)]
+    data = {"output": str(path), "bytes": size, "variants": variants, "seconds": seconds, "uncovered": uncovered}
+    return Report("\n".join(lines), {**data, "summary": uncovered.summary})

@@ -8,6 +8,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def is_saved(name: str) -> bool:
 
 
 def _is_python(name: str) -> bool:
-    return name.endswith(".py") or ".py:" in name
+    return name.lower().endswith(".py") or ".py:" in name.lower()
 
 
 def _is_archive(name: str) -> bool:
@@ -123,14 +124,14 @@ def _require(module: str, package: str) -> Any:
 
 
 def _from_python(name: str) -> Source:
-    file, _, function = name.rpartition(":") if ".py:" in name else (name, "", "")
+    file, _, function = name.rpartition(":") if ".py:" in name.lower() else (name, "", "")
     if not function:
         raise CommandError(f"name the function that returns the model and an example, as in {file}:build")
     path = Path(file).resolve(strict=True)
     # As for a script, its neighbours can be imported. Its own name must not displace a module that is in use.
     sys.path.insert(0, str(path.parent))
     own_name = f"_samewise_model_{path.stem}" if path.stem in sys.modules else path.stem
-    specification = importlib.util.spec_from_file_location(own_name, path)
+    specification = importlib.util.spec_from_file_location(own_name, path, loader=SourceFileLoader(own_name, str(path)))
     assert specification is not None and specification.loader is not None
     module = sys.modules[own_name] = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term
-from samewise.ir.graph import Failure, Graph
+from samewise.ir.graph import Graph
 from samewise.ir.rewriting import symbols
 from samewise.ir.scalars import parts_of
 
 
-def following(graph: Graph, changed: Mapping[Expr, int], kept: Collection[Expr] = ()) -> dict[Expr, int]:
-    """New values for other sizes than those `changed` or `kept`, such that few checks and assumptions fail.
+def following(graph: Graph, changed: Mapping[Expr, int]) -> dict[Expr, int]:
+    """New values for other sizes than those `changed`, such that few of the graph's conditions fail.
 
     A size is tried where a condition ties it to a changed one: with that one's value, or changed in the same way.
     """
-    conditions = (node.holds for node in graph.head_conditions if node.reason.failure is not Failure.GUARD)
-    parts = {part: set(symbols(part)) for each in conditions for part in parts_of("and", each)}
+    parts = {part: set(symbols(part)) for each in graph.head_conditions for part in parts_of("and", each.holds)}
     example, found = graph.example, dict(changed)
-    free = [size for each in graph.arguments for size in each.shape if size not in changed and size not in kept]
+    free = [size for each in graph.arguments for size in each.shape if size not in changed]
     leaders = [size for size, value in changed.items() if value != example[size]]
     for leader in leaders:
         tied = {size for involved in parts.values() if leader in involved for size in involved}

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import math
+import copy
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 
-from samewise.calls.signatures import Signature, describe, is_array
+from samewise.calls.signatures import Signature, describe
 from samewise.calls.trees import unflatten
-from samewise.errors import CompileError, Unsupported, located
-from samewise.ir import sizes
+from samewise.capture.autocast import autocast_set_to
+from samewise.errors import CompileError, Unsupported
 from samewise.ir.evaluation import Evaluator
-from samewise.ir.expr import Expr, Term
-from samewise.ir.graph import Condition, Failure, Graph
+from samewise.ir.expr import Expr
+from samewise.ir.graph import Condition, Failure
 from samewise.ir.printer import formula
 from samewise.ir.rewriting import symbols, walk
 from samewise.ir.scalars import not_
@@ -26,52 +25,64 @@ from samewise.model.examples import Outline
 from samewise.model.live import NEEDS_GRADIENTS, LiveModel
 from samewise.model.recording import ModelRaised
 from samewise.runtime.variant import Variant
+from samewise.saving.candidates import Obstacles, Values, can_be_run, candidates
 from samewise.saving.container import Array
 from samewise.saving.contents import ERRORS, SCRIPT_ERROR, write_contents
+from samewise.saving.coverage import Coverage, Lack, call_at, coverage, sizes_taken
 from samewise.saving.snapshots import Snapshot
 
 _MOST_VARIANTS = 64
-_SMALL = (*range(1, 17), 0)
-# A guard is left alone once this many calls beyond it have raised.
-_MOST_REFUSALS = 4
-# No made-up input has more elements than this, unless the example has a quarter of them.
-_MOST_ELEMENTS = 1 << 24
+# The model is taken to raise beyond a guard once this many calls there have.
+_MOST_REFUSALS = 8
+# A longer formula tells a reader nothing.
+_LONGEST_FORMULA = 120
+_MOST_SIGNATURES_SHOWN = 3
 
 
 @dataclass(frozen=True)
 class Exploration:
     """`held` are the model's own variants, and `variants` begin with them. `raises` has, for a variant and a step
-    that is a guard, the error that the model raised in every call that failed the guard.
+    that is a guard, the error that the model raised in every call that failed the guard and had no variant.
     """
 
     held: tuple[Variant, ...]
     variants: tuple[Variant, ...]
     raises: dict[tuple[Variant, int], str]
-    uncovered: tuple[str, ...]
+    coverage: Coverage
 
 
 _explorations: weakref.WeakKeyDictionary[LiveModel, Exploration] = weakref.WeakKeyDictionary()
 
 
-def explored_arrays(model: LiveModel) -> tuple[dict[str, Array], list[str]]:
-    """The arrays of the model's file, and the paths that it lacks."""
+def explored(model: LiveModel) -> Exploration:
+    """What a file of the model would hold. Raises `CompileError` if there can be none."""
     if fallbacks := [each for each in model.fallbacks.listed if each != NEEDS_GRADIENTS]:
         raise CompileError(f"cannot save this model, since a saved model must run without PyTorch, and {fallbacks[0]}")
     with model.engine.state_lock, model.engine.lock:
         snapshot = Snapshot(model)
-        if not (held := tuple(snapshot.variants())):
-            raise CompileError("cannot save this model: it has no compiled code")
-        if (found := _explorations.get(model)) is None or found.held != held:
-            found = _explorations[model] = _Explorer(snapshot, held).run()
-        return write_contents(found.variants, found.raises), list(found.uncovered)
+        with autocast_set_to(snapshot.autocast):
+            if not (held := tuple(snapshot.variants())):
+                raise CompileError("cannot save this model: it has no compiled code")
+            if (found := _explorations.get(model)) is None or found.held != held:
+                found = _explorations[model] = _Explorer(snapshot, held).run()
+    return found
+
+
+def explored_arrays(model: LiveModel) -> tuple[dict[str, Array], Coverage]:
+    """The arrays of the model's file, and the paths that it lacks."""
+    with model.engine.state_lock, model.engine.lock:
+        found = explored(model)
+        return write_contents(found.variants, found.raises), copy.copy(found.coverage)
 
 
 class _Explorer:
     def __init__(self, snapshot: Snapshot, held: tuple[Variant, ...]) -> None:
         self._snapshot, self._held = snapshot, held
         self._variants = list(held)
-        self._general: dict[Variant, Graph] = {}
-        self._outcomes: dict[tuple[Variant, int], list[str | None]] = defaultdict(list)
+        self._obstacle = Obstacles()
+        self._raises: dict[tuple[Variant, int], str] = {}
+        # The class of the error of each made-up call that has been run, or None.
+        self._errors: dict[tuple[Any, ...], type[Exception] | None] = {}
         self._random = torch.Generator().manual_seed(0)
 
     def run(self) -> Exploration:
@@ -80,79 +91,86 @@ class _Explorer:
             if not (variant.recording.groups and variant.program.graph.writes) and not self._free_numbers(variant):
                 for guard in _guards_at_head(variant):
                     self._flip(variant, guard)
-        raises = {key: seen[0] for key, seen in self._outcomes.items() if len(set(seen)) == 1 and seen[0]}
-        return Exploration(self._held, tuple(self._variants), raises, tuple(dict.fromkeys(self._uncovered(raises))))
+        lacks = list(dict.fromkeys(self._lacks()))
+        firsts = {variant.recording.signature: variant for variant in reversed(self._held)}
+        taken = [self._sizes_taken(each) for each in self._held if each in firsts.values()][:_MOST_SIGNATURES_SHOWN]
+        found = coverage(taken, lacks, self._snapshot.autocast, len(self._variants))
+        return Exploration(self._held, tuple(self._variants), self._raises, found)
 
     def _free_numbers(self, variant: Variant) -> bool:
         """Whether the variant takes numbers among the arguments as constants, and another now takes them as inputs."""
         if not variant.recording.fixed or variant not in self._held:
             return False
-        signature, leaves = variant.recording.signature, self._leaves(variant, dict(variant.program.graph.example))
-        if any(self._answers(other, leaves) for other in self._like(signature) if not other.recording.fixed):
-            return True
-        return len(self._variants) < _MOST_VARIANTS and self._trace(signature, leaves, {}) == ""
+        values = dict(variant.program.graph.example)
+        leaves = self._leaves(variant, values)
+        for other in (each for each in self._like(variant.recording.signature) if not each.recording.fixed):
+            numbers = {each.value: leaf for each, leaf in zip(other.program.graph.arguments, leaves, strict=True)}
+            if _is_answer(self._obstacle(other, {**values, **{x: n for x, n in numbers.items() if x is not None}})):
+                return True
+        return len(self._variants) < _MOST_VARIANTS and self._trace(variant, values, {})
 
     def _flip(self, variant: Variant, guard: Condition) -> None:
-        graph, outcomes = variant.program.graph, self._outcomes[variant, guard.reason.step]
-        for values in _candidates(graph, guard):
-            if len(self._variants) >= _MOST_VARIANTS or sum(each != "" for each in outcomes) >= _MOST_REFUSALS:
+        """Beyond a pinned size lie as many paths as values, and only the small ones are traced."""
+        graph, is_pinned, failures = variant.program.graph, _is_pin(variant, guard), 0
+        for values in candidates(graph, guard, only_small=is_pinned):
+            if len(self._variants) >= _MOST_VARIANTS or failures >= _MOST_REFUSALS:
                 return
-            obstacle = self._obstacle(variant, values)
-            if obstacle is None or (obstacle.reason.failure, obstacle.reason.step) != (
-                Failure.GUARD,
-                guard.reason.step,
-            ):
+            if not can_be_run(graph, values) or not self._fails_at(variant, guard, values):
                 continue
-            leaves = self._leaves(variant, values)
-            signature = describe(*unflatten(variant.recording.signature[0], leaves)).signature
-            if any(self._answers(other, leaves) for other in self._like(signature)):
-                outcomes.append("")
-            else:
-                outcomes.append(self._trace(signature, leaves, dict(variant.recording.fixed)))
+            fixed, key = dict(variant.recording.fixed), _key_of(variant, values)
+            if self._is_covered(variant, guard, values) or (
+                not self._errors.get(key) and self._trace(variant, values, fixed)
+            ):
+                if _is_branch(variant, guard):
+                    return
+            elif not (is_pinned and self._errors.get(key)):
+                failures += 1
 
-    def _trace(self, signature: Signature, leaves: list[Any], fixed: dict[int, Any]) -> str | None:
-        """Gives "" for a new variant, the name of the model's error, or None if a file cannot hold the path."""
+    def _trace(self, variant: Variant, values: Values, fixed: dict[int, Any]) -> bool:
+        """Whether this has added a variant."""
+        leaves, signature = self._leaves(variant, values), variant.recording.signature
+        structure, kinds = describe(*unflatten(signature[0], leaves)).signature
         try:
-            variant = self._snapshot.record(signature, leaves, fixed)
+            new = self._snapshot.record((structure, (*kinds, *signature[1][len(kinds) :])), leaves, fixed)
         except Unsupported:
-            return None
+            return False
         except ModelRaised as raised:
-            if isinstance(raised.error, torch.jit.Error):
-                return SCRIPT_ERROR
-            return next((cls.__name__ for cls in type(raised.error).__mro__ if cls in ERRORS.values()), None)
-        if variant.program.graph.fallbacks:
-            return None
-        self._variants.append(variant)
-        return ""
+            self._errors[_key_of(variant, values)] = type(raised.error)
+            return False
+        if not new.program.graph.fallbacks:
+            self._variants.append(new)
+        return not new.program.graph.fallbacks
 
     def _like(self, signature: Signature) -> list[Variant]:
         return [variant for variant in self._variants if variant.recording.signature == signature]
 
-    def _answers(self, variant: Variant, leaves: Sequence[Any]) -> bool:
-        """Whether the variant would give a result or eager's error, as far as the sizes tell."""
-        if (inputs := variant.inputs_of(leaves)) is None:
+    def _peers(self, variant: Variant) -> list[Variant]:
+        """Those that a call of this one may go to. An axis of length 1 can hide the order of its arguments' axes."""
+        own = variant.recording
+        return [
+            other
+            for other in self._variants
+            if _without_orders(other.recording.signature) == _without_orders(own.signature)
+            and (not other.recording.fixed or repr(other.recording.fixed) == repr(own.fixed))
+            and (other.recording.groups == own.groups or not other.program.graph.writes)
+        ]
+
+    def _fails_at(self, variant: Variant, guard: Condition, values: Values) -> bool:
+        if Evaluator(values)(guard.holds) or (obstacle := self._obstacle(variant, values)) is None:
             return False
-        values = dict(variant.program.graph.example)
-        for argument, leaf in zip(variant.program.graph.arguments, inputs, strict=True):
-            if is_array(leaf):
-                values.update([*zip(argument.shape, leaf.shape, strict=True)])
-                values.update([*zip(argument.strides, leaf.stride(), strict=False)])
-            else:
-                values[cast("Expr", argument.value)] = leaf
-        obstacle = self._obstacle(variant, values)
-        return obstacle is None or obstacle.reason.failure is Failure.CHECK
+        return (obstacle.reason.failure, obstacle.reason.step) == (Failure.GUARD, guard.reason.step)
 
-    def _obstacle(self, variant: Variant, values: dict[Expr, Any]) -> Condition | None:
-        """The first check or guard that these sizes fail."""
-        value = Evaluator(values)
-        failed = next((each for each in variant.program.graph.head_conditions if not value(each.holds)), None)
-        if failed is None or failed.reason.failure is not Failure.ASSUMPTION:
-            return failed
-        if variant not in self._general:
-            self._general[variant] = variant._lower(general=True)
-        return next((each for each in self._general[variant].head_conditions if not value(each.holds)), None)
+    def _is_covered(self, variant: Variant, guard: Condition, values: Values) -> bool:
+        """Whether a call that fails this guard gets eager's result or error, or else fails a guard further on."""
+        for other in self._peers(variant):
+            obstacle = self._obstacle(other, values)
+            if obstacle is None or _is_answer(obstacle) or obstacle.reason.step > guard.reason.step:
+                return True
+            if obstacle.reason.step == guard.reason.step and (other, obstacle.reason.step) in self._raises:
+                return True
+        return False
 
-    def _leaves(self, variant: Variant, values: dict[Expr, Any]) -> list[Any]:
+    def _leaves(self, variant: Variant, values: Values) -> list[Any]:
         """Made-up data at these sizes."""
         recording, leaves = variant.recording, []
         for argument, given in zip(variant.program.graph.arguments, recording.trace.inputs, strict=True):
@@ -167,32 +185,84 @@ class _Explorer:
             leaves.insert(position, number)
         return leaves
 
-    def _uncovered(self, raises: dict[tuple[Variant, int], str]) -> Iterator[str]:
-        rejected = {each.holds for variant, step in raises for each in _guards(variant) if each.reason.step == step}
-        taken = {
-            (variant.recording.signature, frozenset(each.holds for each in guards[: k + 1]))
-            for variant in self._variants
-            for guards in [_guards(variant)]
-            for k in range(len(guards))
-        }
+    def _sizes_taken(self, variant: Variant) -> str:
+        peers = self._peers(variant)
+        others = [each.program.graph for each in peers]
+        return sizes_taken(variant.program.graph, others, lambda x: any(not self._obstacle(v, x) for v in peers))
+
+    def _lacks(self) -> Iterator[Lack]:
+        """One for each line of code at most."""
+        taken = {path for each in self._variants for k in range(len(_guards(each))) for path in _paths(each, k, False)}
+        lacking = set()
         for variant in self._variants:
             recording, guards = variant.recording, _guards(variant)
             if all(each.recording.fixed for each in self._like(recording.signature)):
-                yield f"calls whose numbers are not {', '.join(map(repr, recording.fixed.values()))}"
+                yield Lack(f"calls whose numbers are not {', '.join(map(repr, recording.fixed.values()))}")
             elif recording.fixed and len(guards) == len(_guards_at_head(variant)):
                 continue
             for k, guard in enumerate(guards):
-                other = frozenset([*(each.holds for each in guards[:k]), not_(guard.holds)])
-                if (recording.signature, other) not in taken and guard.holds not in rejected:
-                    yield self._beyond(guard)
+                is_open = guard.reason.origin not in lacking and taken.isdisjoint(_paths(variant, k, True))
+                if is_open and (lack := self._lack_beyond(variant, guard)) is not None:
+                    lacking.add(guard.reason.origin)
+                    yield lack
 
-    def _beyond(self, guard: Condition) -> str:
-        """All the cases that were saved for the guard's line of code, since each is the others' uncovered side."""
-        reason = guard.reason
-        alike = (each for variant in self._variants for each in _guards(variant) if each.reason == reason)
+    def _lack_beyond(self, variant: Variant, guard: Condition) -> Lack | None:
+        """None if the file answers each call that was found to fail the guard, or the model raises for them."""
+        graph, origin = variant.program.graph, guard.reason.origin
+        cases = self._cases(guard)
+        given = {x for each in graph.arguments for x in (*each.shape, *each.strides, each.value)}
+        if not given.issuperset(symbols(guard.holds)):
+            return Lack("calls whose data takes another path", origin, cases)
+        errors: list[type[Exception]] = []
+        too_large, can_fail = None, False
+        for values in candidates(graph, guard) if guard in _guards_at_head(variant) else ():
+            can_fail = can_fail or not Evaluator(values)(guard.holds)
+            if not self._fails_at(variant, guard, values) or self._is_covered(variant, guard, values):
+                continue
+            if not can_be_run(graph, values):
+                too_large = too_large or values
+            elif (error := self._error_at(variant, values)) is None:
+                return Lack(f"calls such as {call_at(graph, values)}", origin, cases)
+            elif len(errors := [*errors, error]) >= _MOST_REFUSALS:
+                break
+        if len(names := set(map(_name_in_files, errors))) == 1 and (name := names.pop()):
+            self._raises[variant, guard.reason.step] = name
+        if too_large and not errors:
+            return Lack(f"calls such as {call_at(graph, too_large)}", origin, cases)
+        return None if can_fail else Lack("calls whose sizes or strides take another path", origin, cases)
+
+    def _error_at(self, variant: Variant, values: Values) -> type[Exception] | None:
+        if (key := _key_of(variant, values)) not in self._errors:
+            self._errors[key] = self._snapshot.error_of(variant.recording.signature, self._leaves(variant, values))
+        return self._errors[key]
+
+    def _cases(self, guard: Condition) -> str:
+        """Those that were saved for the guard's line of code, if they can be read."""
+        alike = (each for variant in self._variants for each in _guards(variant) if each.reason == guard.reason)
         cases = list(dict.fromkeys(formula(each.holds) for each in alike))
-        more = f", or one of {len(cases) - 3} more" if len(cases) > 3 else ""
-        return located(f"calls that do not have {', or '.join(cases[:3])}{more}", reason.origin)
+        text = ", or ".join(cases[:3]) + (f", or one of {len(cases) - 3} more" if len(cases) > 3 else "")
+        return f", which do not have {text}" if len(text) <= _LONGEST_FORMULA else ""
+
+
+def _key_of(variant: Variant, values: Values) -> tuple[Any, ...]:
+    """Tells made-up calls apart."""
+    given = (values[x] for each in variant.program.graph.arguments for x in each.shape or [each.value] if x is not None)
+    return variant.recording.signature, repr(variant.recording.fixed), *given
+
+
+def _is_answer(obstacle: Condition | None) -> bool:
+    """Whether the variant gives a result or eager's error, as far as the sizes tell."""
+    return obstacle is None or obstacle.reason.failure is Failure.CHECK
+
+
+def _name_in_files(error: type[Exception]) -> str | None:
+    if issubclass(error, torch.jit.Error):
+        return SCRIPT_ERROR
+    return next((cls.__name__ for cls in error.__mro__ if cls in ERRORS.values()), None)
+
+
+def _without_orders(signature: Signature) -> tuple[Any, ...]:
+    return signature[0], *(kind if isinstance(kind, str) else kind[:2] for kind in signature[1])
 
 
 def _guards_at_head(variant: Variant) -> list[Condition]:
@@ -204,33 +274,25 @@ def _guards(variant: Variant) -> list[Condition]:
     return [node for node in nodes if isinstance(node, Condition) and node.reason.failure is Failure.GUARD]
 
 
-def _candidates(graph: Graph, guard: Condition) -> Iterator[dict[Expr, Any]]:
-    """The example with one of the guard's sizes changed: alone, or with those that equal it, as they often must."""
-    example = dict(graph.example)
-    extents = [size for argument in graph.arguments for size in argument.shape]
-    numbers = [argument.value for argument in graph.arguments if argument.value is not None]
-    most = max([_MOST_ELEMENTS, *(4 * math.prod(example[n] for n in each.shape) for each in graph.arguments)])
-    # Beyond a pinned size lie as many paths as values, and the neighbours of each would lead on without end.
-    is_pinned = getattr(guard.holds, "op", "") in ("zero", "equal") and all(n.op != "mod" for n in walk([guard.holds]))
-    for size in symbols(guard.holds):
-        if (size not in extents and size not in numbers) or (is_pinned and size.dtype.is_float):
-            continue
-        now = example[size]
-        equals = [each for each in extents if example[each] == now] if size in extents else [size]
-        nearby = (now - 1, now + 1, 2 * now, now // 2, *_thresholds(guard.holds), *(example[each] for each in extents))
-        signs = (-1,) if size in numbers else ()
-        for value in dict.fromkeys(map(type(now), (*_SMALL, *signs, *(() if is_pinned else nearby)))):
-            for group in [equals] if equals == [size] else [equals, [size]]:
-                values = {**example, **dict.fromkeys(group, value)}
-                fits = all(math.prod(values[n] for n in each.shape) <= most for each in graph.arguments)
-                if value != now and fits and (value >= 0 if size in extents else not abs(value) > most):
-                    yield values
+def _is_branch(variant: Variant, guard: Condition) -> bool:
+    """Whether the guard is an `if` of the model's Python, which has just one other side."""
+    steps, number = variant.recording.trace.steps, guard.reason.step
+    return 0 <= number < len(steps) and steps[number].operator == "guard" and type(steps[number].arguments[1]) is bool
 
 
-def _thresholds(condition: Term) -> Iterator[int]:
-    """The constants that a size is compared with, and their neighbours."""
-    for each in walk([condition]):
-        if each.op == "sum":
-            parts, constant = sizes.terms(each)
-            for coefficient in parts.values():
-                yield from (abs(constant // coefficient) + step for step in (-1, 0, 1))
+def _is_pin(variant: Variant, guard: Condition) -> bool:
+    is_equality = getattr(guard.holds, "op", "") in ("zero", "equal")
+    return is_equality and not _is_branch(variant, guard) and all(each.op != "mod" for each in walk([guard.holds]))
+
+
+def _paths(variant: Variant, position: int, is_flipped: bool) -> Iterator[tuple[Any, ...]]:
+    """Names for the way up to a guard and through it, or through its other side: by formulas, and by Python's `if`s."""
+    recording, guards = variant.recording, _guards(variant)
+    guard = guards[position]
+    last = not_(guard.holds) if is_flipped else guard.holds
+    yield recording.signature, frozenset([*(each.holds for each in guards[:position]), last])
+    if _is_branch(variant, guard):
+        *earlier, (slot, side) = (
+            x.arguments for x in recording.trace.steps[: guard.reason.step + 1] if x.operator == "guard"
+        )
+        yield recording.signature, repr((recording.fixed, earlier)), slot, side != is_flipped
