@@ -133,7 +133,8 @@ def _calls(trial: Trial, effort: Effort) -> Iterator[Call]:
             continue
         if effort.harsh and open_choices.checks_sizes(trial.entry):
             yield from misfits(sample, chance)
-        if effort.harsh and not open_choices.may_cast_to_integer(trial.entry, sample):
+        needs_finite = open_choices.may_cast_to_integer(trial.entry, sample) or open_choices.is_transform(trial.entry)
+        if effort.harsh and not needs_finite:
             yield from extremes(sample, chance)
     errors = entries.error_samples(trial, effort.seed)
     yield from (errors[number] for number in _choose(len(errors), effort, chance))

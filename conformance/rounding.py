@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map
 
 from conformance.calls import Call
 from conformance.comparison import TOLERANCE, Mismatch, beyond_rounding, duplicate, observe, unit_of
+from conformance.open_choices import is_transform
 
 # Sums of products, whose terms may cancel. The error of any order of summation is proportional to the sum of the
 # terms' magnitudes, which the operator itself gives when all its arguments are made positive.
@@ -25,8 +26,6 @@ _SUMS = {
     *(f"nn.functional.{name}" for name in ("bilinear", "linear")),
     *(f"nn.functional.{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)),
 }
-# Each element of these is such a sum over a whole line, whose magnitudes add up to no less than the largest result.
-_TRANSFORMS = ("fft.", "stft")
 _ROUNDINGS_IN_A_SUM = 4
 
 
@@ -57,7 +56,8 @@ def beyond_eagers_rounding(entry: str, function: Callable[..., Any], call: Call)
         roundings = _ROUNDINGS_IN_A_SUM * torch.finfo(torch.promote_types(theirs.dtype, torch.float32)).eps
         if entry in _SUMS and (magnitudes := precise(True)) is not None:
             allowed = torch.maximum(allowed, roundings * magnitudes[position].real)
-        elif entry.startswith(_TRANSFORMS):
+        elif is_transform(entry):
+            # Each element is such a sum over a whole line, whose magnitudes add up to no less than the largest result.
             allowed = torch.maximum(allowed, roundings * exact.abs().max())
         finite = ours.isfinite() & theirs.isfinite() & allowed.isfinite()
         return differs & ~(finite & ((ours.to(exact) - exact).abs() <= allowed))

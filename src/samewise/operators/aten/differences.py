@@ -37,6 +37,8 @@ def diff(
         op.same_shape(removed(part.shape, axis), removed(x.shape, axis), "cannot join slices of shapes {} and {}")
     if n and len(parts) > 1:
         x = cat(op, parts, axis)
+    if n and op.step.writes:
+        op.require(x.shape[axis] > 0, "cannot store the differences of an empty dimension", error=IndexError)
     for _ in range(n):
         x = _differences(op, x, axis)
     return x

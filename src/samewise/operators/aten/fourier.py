@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from samewise.errors import Unsupported
 from samewise.ir.dtypes import FLOAT64, DType
 from samewise.ir.elements import when
 from samewise.ir.expr import Shape, Term
@@ -90,6 +91,8 @@ def along_axes(op: Call, x: Value, sizes: Shape | None, dims: Sequence[int] | No
     if dims is None:
         dims = range(-(x.rank if sizes is None else len(sizes)), 0)
     axes, gives_real = [x.axis(dim) for dim in dims], name in ("irfft", "hfft")
+    if op.step.writes and op.name in ("fft_ihfft2", "fft_ihfftn") and len(axes) == 1:
+        raise Unsupported(f"PyTorch's {op.name} of one axis does not write to its out= tensor")
     lengths = _lengths(op, [x.shape[axis] for axis in axes], sizes, gives_real)
     is_inverse = name.startswith("i")
     power = 0.5 if norm == "ortho" else int(is_inverse != (norm == "forward"))
