@@ -39,6 +39,7 @@ class Classifier(nn.Module):
     def forward(self, image):
         tokens = functional.silu(self.depthwise(self.narrow(self.square(self.stem(image))))).flatten(2).transpose(1, 2)
         tokens = self.norm(tokens) + self.table(torch.arange(tokens.shape[1]) % 7)
+        tokens = tokens + torch.fft.irfft(torch.fft.rfft(tokens, dim=1) * 0.5j, tokens.shape[1], dim=1).sin()
         query, key, value = self.mix(tokens).unflatten(2, (3, 2, 11)).permute(2, 0, 3, 1, 4)
         attended = functional.scaled_dot_product_attention(query * 3, key, value).transpose(1, 2).flatten(2)
         scores = self.head((attended + tokens).mean(1)).mul(5).softmax(1)
