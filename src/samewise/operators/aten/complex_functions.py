@@ -169,7 +169,7 @@ def vecdot(op: Call, a: Value, b: Value, *, dim: int = -1) -> Value:
     return contractions.vecdot(op, a.conjugated(), b, dim=dim)
 
 
-@lowers_complex(*(f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2, 3)))
+@lowers_complex(*(f"{name}{rank}d" for name in ("conv", "conv_transpose") for rank in (1, 2)))
 def convolution(op: Call, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> Value:
     (a, b), (c, d), (real, imaginary) = x.parts(), weight.parts(), bias.parts() if bias else (None, None)
     operands = (a, c, real), (a, d, imaginary), (b, c, None), (b, d, None)
