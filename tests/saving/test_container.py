@@ -43,7 +43,7 @@ def test_a_change_to_any_byte_is_refused(path, saved):
 
 
 def test_foreign_and_newer_files_are_refused(path, saved):
-    _assert_refused(path, saved.replace(b"format 1 ", b"format 2 "), "format 2.*upgrade")
+    _assert_refused(path, saved.replace(b"format 1 ", b"format 3 "), "format 3.*upgrade")
     _assert_refused(path, safetensors.numpy.save({"w": np.ones(2)}), "a safetensors file, but not a samewise model")
     _assert_refused(path, (10**5).to_bytes(8, "little") + b'{"a":' * 20_000, "not JSON")
     torch.save(torch.ones(2), path)

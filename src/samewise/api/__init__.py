@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -28,6 +28,8 @@ def compile(
     fallback: bool = True,
     target: str | None = None,
     threads: int | None = None,
+    tolerance: float | None = None,
+    calibration: Iterable[Any] | int | None = None,
 ) -> CompiledModel:
     """Compiles a module or a function, for every size of its inputs.
 
@@ -42,15 +44,22 @@ def compile(
     tensors are on an NVIDIA GPU runs there. With "cuda" one whose tensors are on the CPU does too, and
     "cuda-simulated" runs the GPU's code on the CPU. `threads` is by default the number of cores that the process
     may use.
+
+    With a `tolerance`, layers run in the fastest formats that keep the root mean square of each float result's error
+    within that share of the result's own, on inputs like those in `calibration`. That is an iterable of argument tuples
+    or keyword dicts, or a number of first calls to take as such. By default the example serves, with a wider margin.
     """
     if importlib.util.find_spec("torch") is None:
         raise ModuleNotFoundError('compiling a model needs PyTorch: pip install "samewise[torch]"', name="torch")
     from samewise.capture.archives import model_and_example
     from samewise.model.following.original import Original
-    from samewise.model.live import LiveModel
+    from samewise.precision.model import live_model
 
+    options = read_options(
+        fallback=fallback, target=target, threads=threads, tolerance=tolerance, calibration=calibration
+    )
     model, args, kwargs = model_and_example(model, example_inputs, example_kwargs)
-    live = LiveModel(Original(model), Engine(read_options(fallback=fallback, target=target, threads=threads)))
+    live = live_model(Original(model), Engine(options))
     live.prepare(args, kwargs)
     return CompiledModel(live)
 

@@ -13,6 +13,7 @@ from samewise.inspection.explaining import Explanation, explain
 from samewise.inspection.profiling import Profile, profile
 from samewise.model.fallbacks import Fallback
 from samewise.options import read_options
+from samewise.precision.report import Precision
 from samewise.runtime.engine import Engine
 from samewise.saving.container import Array, pack, write_arrays, write_atomically
 from samewise.saving.loaded import SavedModel, load_pickled
@@ -45,6 +46,11 @@ class CompiledModel:
         return list(self._model.fallbacks.listed)
 
     @property
+    def precision(self) -> Precision | None:
+        """Each layer's format, the measured error and the number of samples. None if there is no tolerance."""
+        return getattr(self._model, "precision", None)
+
+    @property
     def threads(self) -> int:
         """How many threads one call may use. It can be set."""
         return self._model.engine.threads
@@ -73,13 +79,16 @@ class CompiledModel:
         print(found)
         return found
 
-    def save(self, path: str | os.PathLike[str]) -> list[str]:
+    def save(self, path: str | os.PathLike[str], *, keep_float32: bool = True) -> list[str]:
         """Writes one file, atomically, which `samewise.load` runs on any CPU and without PyTorch.
 
         The model is first traced on the paths that other sizes would take. The result describes each path that the
         file still lacks: a call that takes it will raise, unless such a call has been made before saving.
+
+        A model with a tolerance keeps its formats. Without `keep_float32`, the weights of its lowered layers take half
+        the bytes, and the tolerance is checked again with those.
         """
-        arrays, uncovered = self._arrays()
+        arrays, uncovered = self._arrays(keep_float32)
         write_atomically(Path(path), lambda file: write_arrays(file, arrays))
         return uncovered
 
@@ -97,13 +106,13 @@ class CompiledModel:
         CompiledModel.__init__(twin, self._model.twin(memo))
         return twin
 
-    def _arrays(self) -> tuple[dict[str, Array], list[str]]:
+    def _arrays(self, keep_float32: bool = True) -> tuple[dict[str, Array], list[str]]:
         """The arrays of the saved file, and the paths that it lacks."""
         if isinstance(self._model, SavedModel):
-            return self._model.arrays(), []
+            return self._model.arrays(keep_float32), []
         from samewise.saving.exploring import explored_arrays
 
-        return explored_arrays(self._model)
+        return explored_arrays(self._model, keep_float32)
 
 
 def load_bytes(saved: bytes) -> CompiledModel:

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from samewise.calls.arrays import Arrays
 from samewise.calls.signatures import Invocation, Signature, copy_back, require_separate
 from samewise.calls.trees import unflatten
+from samewise.codegen.kernel import Kernel
+from samewise.ir.evaluation import Evaluator
 from samewise.ir.graph import Failure
 from samewise.model.fallbacks import Fallbacks
 from samewise.runtime.device import Stopwatch
@@ -14,6 +17,16 @@ from samewise.runtime.engine import Engine
 from samewise.runtime.prefix import SharedPrefix
 from samewise.runtime.program import Miss
 from samewise.runtime.variant import Variant
+
+
+class Interposer:
+    """Given to a call in the place of a stopwatch, it runs each variant that the call comes to, in its own way."""
+
+    def __call__(self, kernel: Kernel, value: Evaluator, seconds: float) -> None:
+        """It times nothing."""
+
+    def run(self, variant: Variant, inputs: Sequence[Any], arrays: Arrays) -> list[Any]:
+        raise NotImplementedError
 
 
 class Dispatcher:
@@ -47,7 +60,22 @@ class Dispatcher:
             is_answered, result = self._attempt(variant, call, stopwatch, misses, prefix)
             if is_answered:
                 return result
-        return self._missed(call, tried, misses, stopwatch)
+        is_answered, result = self._attempt_unlowered(call, stopwatch, misses)
+        return result if is_answered else self._missed(call, tried, misses, stopwatch)
+
+    def _attempt_unlowered(
+        self, call: Invocation, stopwatch: Stopwatch | None, misses: list[tuple[Variant, Miss]]
+    ) -> tuple[bool, Any]:
+        """Lower precision may tip a comparison. That must neither raise nor ask for a path that eager does not take."""
+        for variant, miss in [each for each in misses if each[1].may_come_of_rounding]:
+            misses.remove((variant, miss))
+            again: list[tuple[Variant, Miss]] = []
+            own = None if isinstance(stopwatch, Interposer) else stopwatch
+            is_answered, result = self._attempt(variant.unlowered, call, own, again)
+            if is_answered:
+                return True, result
+            misses += [(variant, each) for _, each in again]
+        return False, None
 
     def _attempt(
         self,
@@ -79,7 +107,10 @@ class Dispatcher:
         stopwatch: Stopwatch | None,
         prefix: SharedPrefix | None = None,
     ) -> Any:
-        results = variant.run(inputs, call.arrays, stopwatch, prefix)
+        if isinstance(stopwatch, Interposer):
+            results = stopwatch.run(variant, inputs, call.arrays)
+        else:
+            results = variant.run(inputs, call.arrays, stopwatch, prefix)
         if call.copies:
             positions = [k for external, _ in variant.program.graph.writes for k in external.positions]
             copy_back(call, [inputs[k] for k in positions if k < len(inputs)])

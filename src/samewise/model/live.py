@@ -6,7 +6,7 @@ import contextlib
 import copy
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -99,9 +99,27 @@ class LiveModel(Dispatcher, Proxy):
     def twin(self, memo: dict[int, Any] | None = None) -> LiveModel:
         """One with no variants yet. With the `memo` of `copy.deepcopy`, its original is a deep copy."""
         original = self.original.twin()
-        twin = LiveModel(original if memo is None else copy.deepcopy(original, memo), self.engine.twin())
+        twin = self._new_like(original if memo is None else copy.deepcopy(original, memo))
         twin.examples = copy.copy(self.examples)
         return twin
+
+    def _new_like(self, original: Original) -> LiveModel:
+        return LiveModel(original, self.engine.twin())
+
+    @property
+    def has_parts(self) -> bool:
+        return self._parts is not None
+
+    def has_state(self) -> bool:
+        """Whether a call may depend on those before it, or on a path that has not been traced."""
+        variants = self.all_variants()
+        has_effects = any(each.state or each.recording.result.cls is Effects for each in variants)
+        return has_effects or not variants or bool(self.fallbacks.listed)
+
+    def replace_variants(self, change: Callable[[Variant], Variant]) -> None:
+        """Those of its present situation, and of its parts."""
+        for model in (self, *(self._parts.compiled.values() if self._parts else ())):
+            model._variants.update({key: tuple(map(change, variants)) for key, variants in model._variants.items()})
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Compiles for a call without making it."""

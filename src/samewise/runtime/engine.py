@@ -8,6 +8,7 @@ import threading
 
 from samewise.codegen.targets import CUDA, GPU_TARGETS, target_to_run
 from samewise.errors import CompileError, Unsupported
+from samewise.ir.formats import PrecisionPlan
 from samewise.options import Options, read_options
 from samewise.runtime.cpu import Cpu
 from samewise.runtime.device import Device
@@ -28,12 +29,18 @@ class Engine:
         self.lock, self.state_lock = forking.awaited(threading.RLock()), forking.awaited(threading.RLock())
         self._gpus: dict[str, Device] = {}
         self.has_gpus = False
+        # The formats of new variants, and how often the model has changed so that its plan could not be trusted.
+        self.plan: PrecisionPlan | None = None
+        self.changes = 0
         if self.gpu_target:
             self.gpu_target = _resolved(self.gpu_target)
 
     def twin(self) -> Engine:
         """One with the same settings, which shares nothing."""
         return Engine(self.options)
+
+    def forget_plan(self) -> None:
+        self.plan, self.changes = None, self.changes + 1
 
     def set_threads(self, count: int | None) -> None:
         """None stands for the default."""

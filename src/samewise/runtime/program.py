@@ -12,7 +12,7 @@ from samewise.compiler.segments import Segment
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr
-from samewise.ir.graph import Condition, DataCheck, Graph, Read, TorchCall
+from samewise.ir.graph import Condition, Contraction, DataCheck, Graph, Read, TorchCall
 from samewise.runtime.arguments import bind
 from samewise.runtime.device import Device, Places, Stopwatch, Values
 from samewise.runtime.engine import Engine
@@ -26,6 +26,13 @@ class Miss(Exception):
 
     def __init__(self, node: Condition | DataCheck, graph: Graph, values: dict[Expr, Any]) -> None:
         self.node, self.reason, self.graph, self.values = node, node.reason, graph, values
+
+    @property
+    def may_come_of_rounding(self) -> bool:
+        """Whether it depends on data, and comes after a layer in a lower format."""
+        is_late = isinstance(self.node, DataCheck) or self.node not in self.graph.head_conditions
+        lowered = (node.step for node in self.graph.nodes if isinstance(node, Contraction) and node.rounding)
+        return is_late and any(step <= self.reason.step for step in lowered)
 
 
 class Program:

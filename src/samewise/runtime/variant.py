@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import copy
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from samewise.errors import DeviceFailure, Unsupported, located
 from samewise.ir.dtypes import DType
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term
+from samewise.ir.formats import PrecisionPlan
 from samewise.ir.graph import Condition, DataCheck, Failure, Graph
 from samewise.ir.printer import formula
 from samewise.ir.rewriting import symbols
@@ -23,6 +26,7 @@ from samewise.ir.scalars import parts_of
 from samewise.ir.trace import TensorExample, Trace
 from samewise.operators.builder import Objection
 from samewise.operators.lowering import lower
+from samewise.passes.apply_plan import apply_plan
 from samewise.runtime.device import Stopwatch
 from samewise.runtime.engine import Engine
 from samewise.runtime.placing import gpu_of
@@ -36,7 +40,7 @@ class Recording:
 
     `fixed` has the numbers among the call's leaves that the trace takes as constants, by position; the others are its
     inputs. `groups` are the inputs whose memory overlapped, which matters only if the trace writes. `state` are the
-    indices of the weights that another path writes.
+    indices of the weights that another path writes. One from a file may have a `plan` of precisions.
     """
 
     signature: Signature
@@ -46,6 +50,7 @@ class Recording:
     weights: Sequence[Any]
     result: Structure
     state: tuple[int, ...] = ()
+    plan: PrecisionPlan | None = None
 
 
 def lower_recording(
@@ -61,7 +66,8 @@ def lower_recording(
             raise Unsupported(f"{weight.name} is of {weight.example.dtype.name}, which samewise does not support")
     pairs = zip(recording.weights, trace.weights, strict=True)
     arrays = [_as_constant(tensor, weight.example) for tensor, weight in pairs]
-    return lower(trace, arrays, groups, state=recording.state, general=general, stop=stop, objection_to=objection_to)
+    graph = lower(trace, arrays, groups, state=recording.state, general=general, stop=stop, objection_to=objection_to)
+    return graph if recording.plan is None else apply_plan(graph, recording.plan)
 
 
 def _as_constant(tensor: Any, example: TensorExample) -> Any:
@@ -72,10 +78,10 @@ def _as_constant(tensor: Any, example: TensorExample) -> Any:
 
 
 class Variant:
-    """Raises `Unsupported` if the trace cannot be lowered."""
+    """Raises `Unsupported` if the trace cannot be lowered. The `plan` is by default the recording's or the engine's."""
 
-    def __init__(self, recording: Recording, engine: Engine) -> None:
-        self.recording, self.engine = recording, engine
+    def __init__(self, recording: Recording, engine: Engine, plan: PrecisionPlan | None = None) -> None:
+        self.recording, self.engine, self.plan = recording, engine, plan or recording.plan or engine.plan
         self.gpu = recording.trace.gpu
         self.device = engine.device_for(self.gpu)
         self._awaits_verifying = self.device.is_gpu
@@ -100,7 +106,15 @@ class Variant:
         self._is_plain = graph.is_one_segment and not (has_effects or self._fixed or self._weights)
 
     def _lower(self, general: bool = False, stop: int | None = None) -> Graph:
-        return lower_recording(self.recording, self._groups, general, stop, self.device.objection_to)
+        recording = dataclasses.replace(self.recording, plan=self.plan)
+        return lower_recording(recording, self._groups, general, stop, self.device.objection_to)
+
+    @functools.cached_property
+    def unlowered(self) -> Variant:
+        """The same variant with no layer in a lower format."""
+        twin = copy.copy(self)
+        twin.program = self.general_program()
+        return twin
 
     @functools.cached_property
     def may_draw(self) -> bool:

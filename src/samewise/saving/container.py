@@ -12,7 +12,7 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -25,7 +25,9 @@ from samewise.weights.sealed import in_memory, release_pages
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
-VERSION = 1
+VERSION = 2
+# Format 2 adds the arrays whose names start so. A file that needs none is of format 1, which every release reads.
+PRECISION = "samewise.precision"
 
 _STAMP = re.compile(r"format ([0-9]{1,9}) sha256 ([0-9a-f]{64})")
 _BLANK = "0" * 64
@@ -42,8 +44,9 @@ def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
     """Writes contiguous arrays to a new file, a piece at a time. The library's writer would copy them all first."""
     # With the widest first, each is aligned.
     names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
+    version = _version(arrays)
     ends = itertools.accumulate(arrays[name].nbytes for name in names)
-    entries: dict[str, Any] = {"__metadata__": {"samewise": _stamp(_BLANK).decode()}}
+    entries: dict[str, Any] = {"__metadata__": {"samewise": _stamp(version, _BLANK).decode()}}
     for name, end in zip(names, ends, strict=True):
         array = arrays[name]
         entries[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": (end - array.nbytes, end)}
@@ -60,7 +63,7 @@ def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
             file.write(piece)
             release_pages([contents])
     file.seek(0)
-    file.write(header.replace(_stamp(_BLANK), _stamp(checksum.hexdigest()), 1))
+    file.write(header.replace(_stamp(version, _BLANK), _stamp(version, checksum.hexdigest()), 1))
 
 
 def pack(arrays: Mapping[str, Array]) -> bytes:
@@ -68,8 +71,12 @@ def pack(arrays: Mapping[str, Array]) -> bytes:
     return file.getvalue()
 
 
-def _stamp(digest: str) -> bytes:
-    return f"format {VERSION} sha256 {digest}".encode()
+def _version(names: Container[str]) -> int:
+    return 2 if PRECISION in names else 1
+
+
+def _stamp(version: int, digest: str) -> bytes:
+    return f"format {version} sha256 {digest}".encode()
 
 
 def unpack(file: BinaryIO, size: int) -> tuple[dict[str, Array], str]:
@@ -89,17 +96,17 @@ def unpack(file: BinaryIO, size: int) -> tuple[dict[str, Array], str]:
     expected = 8 + length + _data_bytes(entries)
     if size != expected:
         raise LoadError(f"it is {'cut short' if size < expected else 'too long'}: it has {size} bytes of {expected}")
-    data = _checked_copy(file, start + text, digest, size - 8 - length)
+    data = _checked_copy(file, start + text, _version(entries), digest, size - 8 - length)
     arrays = {name: _array(name, entry, data) for name, entry in entries.items()}
     release_pages([data])
     return arrays, digest
 
 
-def _checked_copy(file: BinaryIO, header: bytes, digest: str, size: int) -> Array:
+def _checked_copy(file: BinaryIO, header: bytes, version: int, digest: str, size: int) -> Array:
     """The `size` bytes after the header: mapped from our copy in the cache, or else in memory."""
 
     def checked_pieces() -> Iterator[memoryview]:
-        checksum, count = hashlib.sha256(header.replace(_stamp(digest), _stamp(_BLANK), 1)), 0
+        checksum, count = hashlib.sha256(header.replace(_stamp(version, digest), _stamp(version, _BLANK), 1)), 0
         file.seek(len(header))
         for piece in mapping.pieces_of(file, size):
             checksum.update(piece)
@@ -124,8 +131,8 @@ def _header(text: bytes) -> tuple[dict[str, Any], str]:
     if not isinstance(stamp, str):
         raise LoadError("it is a safetensors file, but not a samewise model")
     if (version := re.match(r"format ([0-9]{1,9})\b", stamp)) and int(version[1]) > VERSION:
-        raise LoadError(f"it is of format {version[1]}, and this samewise reads format {VERSION}: upgrade samewise")
-    if not (match := _STAMP.fullmatch(stamp)) or match[1] != str(VERSION):
+        raise LoadError(f"it is of format {version[1]}, and this samewise reads up to {VERSION}: upgrade samewise")
+    if not (match := _STAMP.fullmatch(stamp)) or match[1] != str(_version(entries)):
         raise LoadError("it has been damaged or altered: its version and checksum cannot be read")
     return entries, match[2]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import json
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -21,8 +22,9 @@ from samewise.ir.trace import NumberExample, TensorExample, Trace
 from samewise.operators.boundary import is_contiguous
 from samewise.runtime.variant import Recording, Variant
 from samewise.saving import limits
-from samewise.saving.container import Array
+from samewise.saving.container import PRECISION, Array
 from samewise.saving.fields import count, counts, members, read_number, require, text, typed, write_number
+from samewise.saving.precisions import SavedPrecision, read_precision
 from samewise.saving.structures import read_structure, with_classes, write_structure
 from samewise.saving.traces import read_origin, read_trace, write_origin, write_trace
 
@@ -55,6 +57,7 @@ class Contents:
     arrays: dict[str, Array]
     autocast: Autocast
     checksum: str | None = None
+    precision: SavedPrecision | None = None
 
 
 def write_contents(variants: Sequence[Variant], raises: Mapping[tuple[Variant, int], str]) -> dict[str, Array]:
@@ -97,6 +100,7 @@ class _Weights:
         key = contents, dtype, tuple(tensor.shape), arrays.strides(tensor), is_conjugate(tensor)
         if key not in self._names:
             name = name.encode(errors="replace").decode()
+            name = f"#{name}" if name.startswith(PRECISION) else name
             while name in self.arrays or name in (DESCRIPTION, "__metadata__"):
                 name += f"#{len(self.arrays)}"
             stored = _as_stored(NUMPY.adopt(tensor, dtype))
@@ -154,8 +158,11 @@ def read_contents(arrays: dict[str, Array]) -> Contents:
     origins = list(map(read_origin, typed(origins, list, "origins")))
     state = {name: _stored(arrays, name).copy() for name in dict.fromkeys(map(_name, typed(names, list, "state")))}
     arrays = {**arrays, **state}
-    recordings = tuple(_read_variant(variant, origins, arrays) for variant in variants)
-    return Contents(recordings, tuple(_read_raises(variant["raises"]) for variant in variants), arrays, autocast)
+    precision = read_precision(arrays)
+    plan, weights = (precision.plan, {**arrays, **precision.weights}) if precision else (None, arrays)
+    recordings = tuple(dataclasses.replace(_read_variant(each, origins, weights), plan=plan) for each in variants)
+    raises = tuple(_read_raises(each["raises"]) for each in variants)
+    return Contents(recordings, raises, arrays, autocast, precision=precision)
 
 
 def _read_autocast(value: Any) -> Autocast:

@@ -24,11 +24,13 @@ from samewise.ir.trace import NumberExample
 from samewise.model.examples import Outline
 from samewise.model.live import NEEDS_GRADIENTS, LiveModel
 from samewise.model.recording import ModelRaised
+from samewise.precision.model import TolerantModel
 from samewise.runtime.variant import Variant
 from samewise.saving.candidates import Obstacles, Values, can_be_run, candidates
 from samewise.saving.container import Array
 from samewise.saving.contents import ERRORS, SCRIPT_ERROR, write_contents
 from samewise.saving.coverage import Coverage, Lack, call_at, coverage, sizes_taken
+from samewise.saving.precisions import with_precision
 from samewise.saving.snapshots import Snapshot
 
 _MOST_VARIANTS = 64
@@ -68,11 +70,19 @@ def explored(model: LiveModel) -> Exploration:
     return found
 
 
-def explored_arrays(model: LiveModel) -> tuple[dict[str, Array], Coverage]:
+def explored_arrays(model: LiveModel, keep_float32: bool = True) -> tuple[dict[str, Array], Coverage]:
     """The arrays of the model's file, and the paths that it lacks."""
     with model.engine.state_lock, model.engine.lock:
+        if isinstance(model, TolerantModel):
+            model.calibrate()
+        elif not keep_float32:
+            raise ValueError("only a model that was compiled with a tolerance can drop its float32 weights")
         found = explored(model)
-        return write_contents(found.variants, found.raises), copy.copy(found.coverage)
+        arrays, plan = write_contents(found.variants, found.raises), model.engine.plan
+        if isinstance(model, TolerantModel) and plan is not None and plan.roundings:
+            names, report = ((), model.precision) if keep_float32 else model.checked_narrowing()
+            arrays = with_precision(arrays, plan, report, names)
+        return arrays, copy.copy(found.coverage)
 
 
 class _Explorer:

@@ -18,6 +18,7 @@ from samewise.errors import CompileError, DeviceFailure, LoadError, Unsupported,
 from samewise.ir.graph import Failure, Graph
 from samewise.model.dispatching import Dispatcher
 from samewise.model.fallbacks import Fallback
+from samewise.precision.report import Precision
 from samewise.runtime.device import Stopwatch
 from samewise.runtime.engine import Engine
 from samewise.runtime.placing import gpu_of
@@ -118,6 +119,10 @@ class SavedModel(Dispatcher):
             contents = dataclasses.replace(read_contents(self._contents.arrays), checksum=self._contents.checksum)
         return SavedModel(contents, self.engine.twin())
 
+    @property
+    def precision(self) -> Precision | None:
+        return self._contents.precision.report if self._contents.precision else None
+
     def count_variants(self) -> int:
         return len(self._contents.recordings)
 
@@ -136,8 +141,10 @@ class SavedModel(Dispatcher):
         del self._waiting[signature][0]
         return variant
 
-    def arrays(self) -> dict[str, Array]:
+    def arrays(self, keep_float32: bool = True) -> dict[str, Array]:
         """Those of its file, with its buffers as they are now."""
+        if not keep_float32 and not (self._contents.precision and self._contents.precision.weights):
+            raise ValueError("a loaded model cannot drop its float32 weights: it has no samples to check that on")
         with self.engine.state_lock:
             return {name: x.copy() if x.flags.writeable else x for name, x in self._contents.arrays.items()}
 

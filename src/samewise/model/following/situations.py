@@ -122,6 +122,8 @@ class Follower:
 
     def _follow_weights(self) -> None:
         reshaped, rewritten = self.weights.changes()
+        if reshaped or rewritten:
+            self._engine.forget_plan()
         if reshaped and self.latest is not None:
             self.last_change = "the shape, type or device of a weight"
             self._start_afresh(Situation(Survey(self._model, self.latest.carried), self.latest.carried))
@@ -183,7 +185,9 @@ class Follower:
             self._earlier, self.latest = [*self._earlier, left][1 - _MOST_SITUATIONS :], new
         else:
             self._start_afresh(new)
-        self.has_moved |= left is not None
+        if left is not None:
+            self.has_moved = True
+            self._engine.forget_plan()
         return new
 
     def _start_afresh(self, situation: Situation) -> None:

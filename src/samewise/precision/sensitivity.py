@@ -1,0 +1,223 @@
+"""Measures how much the rounding in each layer would show in a model's results.
+
+A trace is replayed in PyTorch, and one gradient of a random mix of its results is taken. Where a layer adds independent
+noise, the square of that gradient times the noise's variance is, on average, the square of the error at the end. So one
+backward pass rates all layers at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from samewise.capture.replay import GuardFailed, run_step, slots_read_by
+from samewise.ir.formats import Layer
+from samewise.ir.trace import Slot, Step, Trace
+from samewise.precision.decisions import name_of
+from samewise.precision.samples import copies_of
+
+Array = np.ndarray[Any, Any]
+# The positions of the activations and the weights among an operator's arguments.
+_OPERANDS = {
+    **dict.fromkeys(("linear", "mm", "matmul", "conv1d", "conv2d", "conv3d", "convolution"), (0, 1)),
+    "addmm": (1, 2),
+}
+# The mean of fewer rows tells of these samples more than of the layer.
+_FEWEST_ROWS = 64
+
+
+class Visit(NamedTuple):
+    """One run of a trace. `values` are those of its inputs and weights, and `fixed` the slots that it does not write.
+
+    `layers` are by step, and `results` are the slots whose error counts.
+    """
+
+    trace: Trace
+    values: Mapping[Slot, Any]
+    fixed: frozenset[Slot]
+    layers: Mapping[int, Layer]
+    results: Sequence[Slot]
+
+
+class Balance(NamedTuple):
+    """As in `Rounding`."""
+
+    centres: Array
+    gains: Array
+
+
+class Harm(NamedTuple):
+    """The squared error of the results, if an operand had noise as large as the elements of each row or column are.
+
+    `plain` is for the activations as they are, and the others are for the operands after balancing.
+    """
+
+    plain: float = 0.0
+    activations: float = 0.0
+    weights: float = 0.0
+
+
+class _Operands(NamedTuple):
+    """`x` has its channels last. `position` is that of the weights among the step's arguments."""
+
+    x: torch.Tensor
+    position: int
+    is_convolution: bool
+    is_transposed: bool
+
+    def matrix(self, weights: torch.Tensor) -> torch.Tensor:
+        """As [output, input, tap]."""
+        weights = weights.detach().float()
+        return (weights.T if self.is_transposed else weights)[..., None].flatten(2)
+
+
+def balances_of(visits: Iterable[Visit]) -> dict[Layer, Balance]:
+    """The mean of each input channel, and the gains that make the product of the two operands' norms least."""
+    moments: dict[Layer, torch.Tensor] = {}
+    columns: dict[Layer, torch.Tensor] = {}
+
+    def note(step: Step, layer: Layer, values: Mapping[Slot, Any]) -> list[Any]:
+        if (operands := _operands(step, layer, values)) is not None:
+            x = operands.x.reshape(-1, layer.inputs).float()
+            sums = torch.stack([x.new_full((layer.inputs,), len(x)), x.sum(0), x.square().sum(0)]).double()
+            moments[layer] = moments.get(layer, 0) + sums
+            if layer not in columns:
+                squares = operands.matrix(values[_slot(step, operands.position)]).square().sum(2)
+                columns[layer] = (squares / squares.sum(1, keepdim=True).clamp(min=1e-30)).sum(0).double()
+        return run_step(step, values.__getitem__)
+
+    for visit in visits:
+        with torch.no_grad(), contextlib.suppress(GuardFailed):
+            _replay(visit, note)
+    found = {}
+    for layer, (count, total, squares) in moments.items():
+        centres = total / count
+        gains = (_padded(columns[layer]) / _padded((squares / count - centres**2).clamp(min=0))) ** 0.25
+        balance = Balance(centres.float().numpy(), (gains / gains.log().mean().exp()).float().numpy())
+        if np.isfinite(balance).all() and count[0] >= _FEWEST_ROWS:
+            found[layer] = balance
+    return found
+
+
+def _padded(variances: torch.Tensor) -> torch.Tensor:
+    """A channel that is silent in the samples may speak in other calls, so it must not get a huge gain."""
+    return variances + 0.1 * variances.median() + 0.01 * variances.mean()
+
+
+def harms_of(visit: Visit, balances: Mapping[Layer, Balance], random: torch.Generator) -> list[tuple[Layer, Harm]]:
+    """One for each product that had something to multiply."""
+    taps: dict[int, _Tap] = {}
+    idle: set[int] = set()
+
+    def tapped(step: Step, layer: Layer, values: Mapping[Slot, Any]) -> list[Any]:
+        operands, own = _operands(step, layer, values), {}
+        if operands is not None:
+            slot = _slot(step, operands.position)
+            own[slot] = values[slot].detach().requires_grad_()
+        result, *others = run_step(step, lambda slot: own.get(slot, values[slot]))
+        # The result may be a view, and a write to a view would drop the hook.
+        result = result + result.new_zeros((), requires_grad=True)
+        if not (result if operands is None else operands.x).any():
+            idle.add(id(step))
+        elif operands is None:
+            taps[id(step)] = _Tap(result)
+        else:
+            taps[id(step)] = _OperandTap(result, operands, own[slot], balances.get(layer))
+        return [result, *others]
+
+    with torch.inference_mode(False), torch.enable_grad(), contextlib.suppress(RuntimeError, GuardFailed):
+        results = [x for x in _replay(visit, tapped) if isinstance(x, torch.Tensor) and x.requires_grad]
+        torch.autograd.backward(results, [_probe(x.detach(), random) for x in results])
+    steps = ((id(visit.trace.steps[number]), layer) for number, layer in visit.layers.items())
+    found = ((layer, taps[step].harm if step in taps else Harm()) for step, layer in steps if step not in idle)
+    # Where autograd has given up or is cut off, the best guess is that a relative error passes through as it is.
+    return [(layer, harm if all(harm) else Harm(1.0, 1.0, 1.0)) for layer, harm in found]
+
+
+def _probe(result: torch.Tensor, random: torch.Generator) -> torch.Tensor:
+    size = result.nan_to_num(0, 0, 0).double().norm().clamp(min=1e-30)
+    return torch.randn(result.shape, generator=random).div(size).to(result.dtype)
+
+
+class _Tap:
+    """Rates a product whose operands are not known here. Its terms are taken to add up as if at random."""
+
+    def __init__(self, result: torch.Tensor) -> None:
+        self.harm, self._mean_square = Harm(), result.detach().float().square().mean()
+        result.register_hook(self._rate)  # type: ignore[no-untyped-call]
+
+    def _rate(self, gradient: torch.Tensor) -> None:
+        self.harm = Harm(*[float(gradient.float().square().sum() * self._mean_square)] * 3)
+
+
+class _OperandTap(_Tap):
+    """Rates a product from its operands, and the gradients of its result and its weights."""
+
+    def __init__(
+        self, result: torch.Tensor, operands: _Operands, weights: torch.Tensor, balance: Balance | None
+    ) -> None:
+        super().__init__(result)
+        x = operands.x.float()
+        self._operands, self._weights = operands._replace(x=x.new_empty(0)), weights.detach()
+        self._centres, self._gains = map(torch.from_numpy, balance) if balance else (x.new_zeros(1), x.new_ones(1))
+        self._rows = [each.square().mean(-1) for each in (x, (x - self._centres) * self._gains)]
+        weights.register_post_accumulate_grad_hook(self._rate_weights)  # type: ignore[no-untyped-call]
+
+    def _rate(self, gradient: torch.Tensor) -> None:
+        gradient, rows = gradient.float(), self._rows
+        if self._operands.is_convolution:
+            rows = [torch.nn.functional.interpolate(x[:, None], gradient.shape[2:], mode="area") for x in rows]
+            gradient = gradient.movedim(1, -1)
+        squares = self._operands.matrix(self._weights).square().sum(2)
+        gradient = gradient.reshape(-1, len(squares))
+        self._totals, self._norms = gradient.sum(0), (squares / self._gains**2).sum(1)
+        pairs = zip(rows, (squares.sum(1), self._norms), strict=True)
+        self.harm = Harm(*(float(sizes.reshape(-1) @ (gradient.square() @ norms)) for sizes, norms in pairs))
+
+    def _rate_weights(self, weights: torch.Tensor) -> None:
+        """All rows meet the same rounded weights, so their errors need not average out."""
+        assert weights.grad is not None
+        gradient, weights.grad = self._operands.matrix(weights.grad), None
+        centred = (gradient - self._totals[:, None, None] * self._centres[:, None]) * self._gains[:, None]
+        self.harm = self.harm._replace(weights=float(centred.square().mean((1, 2)) @ self._norms))
+
+
+def _slot(step: Step, position: int) -> Slot:
+    slot = step.arguments[position]
+    assert isinstance(slot, Slot)
+    return slot
+
+
+def _operands(step: Step, layer: Layer, values: Mapping[Slot, Any]) -> _Operands | None:
+    """None unless the step is just the layer's product."""
+    name = name_of(step)
+    if name not in _OPERANDS or step.writes or (name == "convolution" and step.arguments[6]):
+        return None
+    x, weights = (values[_slot(step, position)] for position in _OPERANDS[name])
+    is_convolution = name.startswith("conv")
+    if weights.dim() != (x.dim() if is_convolution else 2):
+        return None
+    x = x.detach().movedim(1 if is_convolution else -1, -1)
+    operands = _Operands(x, _OPERANDS[name][1], is_convolution, not is_convolution and name != "linear")
+    shape = weights.shape[::-1] if operands.is_transposed else weights.shape[:2]
+    return operands if (*shape, x.shape[-1]) == (layer.outputs, layer.inputs, layer.inputs) else None
+
+
+def _replay(visit: Visit, run_layer: Callable[[Step, Layer, Mapping[Slot, Any]], list[Any]]) -> list[Any]:
+    """The visit's results. It writes to copies."""
+    steps, changing = visit.trace.steps, [slot for slot in visit.values if slot not in visit.fixed]
+    values = {**visit.values, **dict(zip(changing, copies_of([visit.values[slot] for slot in changing]), strict=True))}
+    last_uses = {slot: number for number, step in enumerate(steps) for slot in slots_read_by(step)}
+    last_uses.update(dict.fromkeys(visit.results, len(steps)))
+    for number, step in enumerate(steps):
+        layer = visit.layers.get(number)
+        results = run_step(step, values.__getitem__) if layer is None else run_layer(step, layer, values)
+        values.update((each.slot, x) for each, x in zip(step.results, results, strict=False) if each is not None)
+        for slot in slots_read_by(step):
+            if last_uses[slot] == number:
+                values.pop(slot, None)
+    return [values[slot] for slot in visit.results]
