@@ -28,7 +28,6 @@ class Options:
     guards_pages: bool = False
     tolerance: float | None = None
     calibration: Iterable[Any] | int | None = field(default=None, compare=False, repr=False)
-    shows_progress: bool = True
 
 
 def read_options(
@@ -49,7 +48,6 @@ def read_options(
         bool(os.environ.get("SAMEWISE_GUARD_PAGES")),
         _tolerance(tolerance),
         _calibration(calibration, tolerance),
-        os.environ.get("SAMEWISE_PROGRESS") != "0",
     )
 
 

@@ -31,7 +31,7 @@ def test_code_is_generated_for_each_target(name, multiply_add):
     target, kernels = TARGETS[name], kernels_of(EveryKernel(), torch.randn(1, 3, 9, 19), target=name)
     assert {each.kind for each in kernels} == {
         "loops",
-        "update",
+        "scan",
         "sort",
         "product",
         "depthwise",
@@ -42,7 +42,7 @@ def test_code_is_generated_for_each_target(name, multiply_add):
     }
     for kind, text in {(each.kind, each.text) for each in kernels}:
         assembly = llvm.assembly(text, target)
-        assert kind in ("loops", "update", "sort", "transpose") or multiply_add in assembly
+        assert kind in ("loops", "scan", "sort", "transpose") or multiply_add in assembly
         assert name == "avx512" or "%zmm" not in assembly
     assert llvm.object_code(planner_text(target), target)
 

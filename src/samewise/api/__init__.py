@@ -54,10 +54,10 @@ def compile(
     from samewise.capture.archives import model_and_example
     from samewise.model.following.original import Original
     from samewise.precision.model import live_model
+    from samewise.precision.samples import with_samples_read
 
-    options = read_options(
-        fallback=fallback, target=target, threads=threads, tolerance=tolerance, calibration=calibration
-    )
+    settings = {"fallback": fallback, "target": target, "threads": threads}
+    options = read_options(**with_samples_read({**settings, "tolerance": tolerance, "calibration": calibration}))
     model, args, kwargs = model_and_example(model, example_inputs, example_kwargs)
     live = live_model(Original(model), Engine(options))
     live.prepare(args, kwargs)

@@ -14,6 +14,8 @@ from samewise.model.accelerating import Acceleration, Entry, leave_layers
 from samewise.model.differentiable import DifferentiableModel
 from samewise.model.fallbacks import Fallback
 from samewise.options import read_options
+from samewise.precision.model import TolerantDifferentiableModel
+from samewise.precision.samples import with_samples_read
 from samewise.runtime.engine import Engine
 from samewise.runtime.variant import Variant
 
@@ -22,6 +24,7 @@ class AcceleratedForward(CompiledModel):
     """Its variants and fallbacks include those of the layers that have been called from outside it."""
 
     def __init__(self, module: torch.nn.Module, options: dict[str, Any]) -> None:
+        options = with_samples_read(options)
         Engine(read_options(**options))  # Bad options must leave the module as it is.
         if isinstance(earlier := vars(module).get("forward"), AcceleratedForward):
             earlier.undo()
@@ -75,7 +78,9 @@ class AcceleratedForward(CompiledModel):
     def __setstate__(self, state: tuple[torch.nn.Module, list[torch.nn.Module], Any, dict[str, Any]]) -> None:
         """The module itself may not have its attributes yet."""
         self._module, self._layers, self._replaced, self._options = state
-        self._acceleration = Acceleration(Engine(read_options(**self._options)))
+        engine = Engine(read_options(**self._options))
+        kind = DifferentiableModel if engine.options.tolerance is None else TolerantDifferentiableModel
+        self._acceleration = Acceleration(engine, kind)
         self._acceleration.enter_layers(self._layers)
         self.entry = Entry(self._acceleration, self._module, self.__wrapped__)
 
@@ -85,6 +90,9 @@ class AcceleratedForward(CompiledModel):
     @property
     def _model(self) -> DifferentiableModel:  # type: ignore[override]
         return self.entry.model
+
+    def _engines(self) -> list[Engine]:
+        return [self._acceleration.engine, self._acceleration.engine_of_layers]
 
     def _all_variants(self) -> list[Variant]:
         return [variant for model in self._acceleration.models for variant in model.all_variants()]

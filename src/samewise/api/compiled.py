@@ -57,7 +57,11 @@ class CompiledModel:
 
     @threads.setter
     def threads(self, count: int | None) -> None:
-        self._model.engine.set_threads(count)
+        for engine in self._engines():
+            engine.set_threads(count)
+
+    def _engines(self) -> list[Engine]:
+        return [self._model.engine]
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

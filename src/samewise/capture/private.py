@@ -9,6 +9,7 @@ import functools
 import gc
 import importlib
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -249,6 +250,15 @@ def without_child(module: torch.nn.Module, name: str) -> torch.nn.Module:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def frame_in_dynamo() -> tuple[CodeType, dict[str, Any]] | None:
+    """The code and the locals of the frame that Dynamo is compiling, if this release of PyTorch tells."""
+    try:
+        frame = importlib.import_module("torch._dynamo.symbolic_convert").InstructionTranslator.current_tx()
+        return frame.f_code, frame.f_locals
+    except (ImportError, AttributeError):
+        return None
 
 
 def is_transformed() -> bool:

@@ -24,6 +24,7 @@ from samewise.cli.models import (
 )
 from samewise.cli.reporting import CommandError, Report
 from samewise.cli.shapes import InputShape, filled
+from samewise.cli.tolerances import add_tolerance_arguments, require_valid_tolerance, tolerance_settings
 from samewise.ir.agreement import following
 from samewise.ir.expr import Expr
 from samewise.ir.graph import Graph
@@ -42,14 +43,19 @@ _LEAST_CALLS = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, may_be_saved=True)
     add_engine_arguments(parser)
+    add_tolerance_arguments(parser)
     parser.add_argument("--seconds", type=float, default=2.0, metavar="S", help="how long to time each (default: 2)")
 
 
 def run(options: argparse.Namespace) -> Report:
     if not 0 <= options.seconds < float("inf"):
         raise CommandError(f"--seconds must be 0 or more, not {options.seconds}")
+    require_valid_tolerance(options)
+    if options.tolerance is not None and is_saved(options.model):
+        raise CommandError("a saved model keeps the tolerance that it was compiled with")
     settings = {"target": options.target, "threads": options.threads}
     source = None if is_saved(options.model) else _source_of(options, settings)
+    settings = tolerance_settings(source, options, **settings) if source else settings
     start = time.perf_counter()
     model = compile_source(source, **settings) if source else load_saved(options.model, **settings)
     args, kwargs = (source.args, source.kwargs) if source else _example_of(model, options.input)
@@ -79,6 +85,9 @@ def run(options: argparse.Namespace) -> Report:
     if source:
         data["speedup"] = times["eager"]["median_ms"] / times["samewise"]["median_ms"]
         lines.append(f"{data['speedup']:.2f} times eager's speed")
+    if (precision := model.precision) is not None:
+        lines.append(precision.summary)
+        data["precision"] = precision.as_data()
     return Report("\n".join(lines), {**data, "first_result_seconds": first, **times})
 
 

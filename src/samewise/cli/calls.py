@@ -46,7 +46,9 @@ def call_with(model: CompiledModel, arrays: Mapping[str, Any]) -> tuple[tuple[An
     ]
     for position, number in sorted(recording.fixed.items()):
         leaves.insert(position, number)
-    args, kwargs = unflatten(with_classes(recording.signature[0]), leaves)
+    structure = recording.signature[0]
+    # A file has only the names of classes.
+    args, kwargs = unflatten(with_classes(structure) if isinstance(structure.cls, str) else structure, leaves)
     return args, kwargs
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from samewise.cli.models import require_saved
 from samewise.cli.reporting import Report
-from samewise.codegen.targets import TARGETS, target_to_run
+from samewise.codegen.targets import EXTENDED, TARGETS, target_to_run
 from samewise.options import read_options
 from samewise.system.progress import progress
 
@@ -21,11 +21,14 @@ samewise export-c resnet.samewise -o build
 samewise export-c resnet.samewise -o build --target neon --name resnet
 """
 
+# The extended ones speed up a model that has a tolerance.
+_TARGETS = TARGETS | {target.name: target for target in EXTENDED.values()}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="FILE", help="a saved model")
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="FOLDER", help="where the files go")
-    parser.add_argument("--target", choices=list(TARGETS), help="default: the best that this CPU has")
+    parser.add_argument("--target", choices=list(_TARGETS), help="default: this CPU's, with no extension")
     parser.add_argument(
         "--name", default="model", help="of the files, and the prefix of the functions (default: model)"
     )
@@ -36,7 +39,7 @@ def run(options: argparse.Namespace) -> Report:
     from samewise.saving.container import write_atomically
     from samewise.saving.loaded import read_file
 
-    target = TARGETS[options.target] if options.target else target_to_run(read_options().target)
+    target = _TARGETS[options.target] if options.target else target_to_run(read_options().target)
     require_saved(options.model)
     # Loading would compile the model for this CPU, which need not be able to run it.
     recordings = read_file(Path(options.model)).recordings

@@ -18,7 +18,7 @@ from samewise.codegen.targets import EXTENDED, Target
 
 _TRIALS = 64
 # Where Linux tells a process that the CPU has `sdot`.
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
+AT_HWCAP, HWCAP_ASIMDDP = 16, 1 << 20
 
 
 @functools.cache
@@ -62,4 +62,4 @@ def _has(feature: str) -> bool:
     if feature != "dotprod":
         return bool(binding.get_host_cpu_features().get(feature))
     # Every Arm CPU of Apple's that runs macOS has it.
-    return sys.platform == "darwin" or bool(ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP)
+    return sys.platform == "darwin" or bool(ctypes.CDLL(None).getauxval(AT_HWCAP) & HWCAP_ASIMDDP)

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import threading
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 
 from samewise.dynamo.graphs import DynamoGraph
+from samewise.dynamo.samples import graph_inputs, is_whole_call
 from samewise.dynamo.weights import Stamps, stamps_of
 from samewise.errors import CompileError, FallbackWarning
 from samewise.model.following.original import Original
 from samewise.model.live import LiveModel
 from samewise.options import Options, read_options
+from samewise.precision.model import live_model
+from samewise.precision.samples import with_samples_read
 from samewise.runtime.engine import Engine
 from samewise.system import forking
 
-_OPTIONS = ("fallback", "target", "threads")
+_OPTIONS = ("fallback", "target", "threads", "tolerance", "calibration")
 # Packing a weight pays only if it lasts. One that has twice lasted fewer calls than this becomes an argument.
 _LEAST_CALLS, _MOST_SHORT_LIVES = 8, 2
 
@@ -34,17 +39,31 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Any:
-    """`options` are `fallback`, `target` and `threads`, as for `samewise.compile`. Every `mode` gives the same code."""
-    options = dict(options or {})
+    """`options` are the settings of `samewise.compile`. Every `mode` gives the same code."""
+    given, options = options, dict(options or {})
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise TypeError(f"the samewise backend has no option {unknown[0]!r}: it has {', '.join(_OPTIONS)}")
     graph = DynamoGraph(module, example_inputs)
     if not graph.needs_gradients:
-        return CompiledGraph(graph, read_options(**options)).run
+        options = with_samples_read(options)
+        if isinstance(given, dict) and isinstance(given.get("calibration"), Iterator):
+            given.update(options)  # Later graphs get the same dict, and the iterator is spent.
+        return _compiled(graph, module, example_inputs, read_options(**options)).run
     if not options.get("fallback", True):
         raise CompileError("samewise computes no gradients: call the model under torch.no_grad()")
     _say_that_gradients_run_in_pytorch()
     return module.forward
+
+
+def _compiled(graph: DynamoGraph, module: fx.GraphModule, examples: Sequence[Any], options: Options) -> CompiledGraph:
+    if options.tolerance is not None and not is_whole_call(module):
+        message = "Dynamo has cut the model into graphs, whose errors would add up, so it keeps its precision"
+        warnings.warn(f"{message}: use samewise.compile or samewise.accelerate for a tolerance", stacklevel=2)
+        options = dataclasses.replace(options, tolerance=None, calibration=None)
+    if not isinstance(options.calibration, list):
+        return CompiledGraph(graph, options)
+    samples = graph_inputs(module, examples, options.calibration)
+    return CompiledGraph(graph, dataclasses.replace(options, calibration=None), samples)
 
 
 @functools.cache
@@ -63,10 +82,13 @@ class _Instance:
 
 
 class CompiledGraph:
-    """Dynamo passes weights as arguments, and calls one graph for all modules of a class. Each gets its own code."""
+    """Dynamo passes weights as arguments, and calls one graph for all modules of a class. Each gets its own code.
 
-    def __init__(self, graph: DynamoGraph, options: Options) -> None:
-        self._graph, self._engine = graph, Engine(options)
+    `samples` are for a tolerance. Each has tensors by position, and takes the other arguments from the first call.
+    """
+
+    def __init__(self, graph: DynamoGraph, options: Options, samples: Sequence[Mapping[int, Any]] = ()) -> None:
+        self._graph, self._engine, self._samples = graph, Engine(options), samples
         self._weights = graph.weights
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._short_lives: Counter[int] = Counter()
@@ -110,13 +132,24 @@ class CompiledGraph:
         # Aliases, so that a model that is deleted dies, and takes its code with it.
         aliases = {position: weight.detach() for position, weight in weights.items()}
         module, inputs = self._graph.with_weights(aliases)
-        instance = _Instance(self._weights, inputs, stamps, LiveModel(Original(module), self._engine))
+        instance = _Instance(
+            self._weights, inputs, stamps, live_model(Original(module), self._engine_for(arguments, inputs))
+        )
         instance.watchers = [
             weakref.ref(weight, functools.partial(self._on_death, key, position))
             for position, weight in weights.items()
         ]
         self._instances[key] = instance
         return instance
+
+    def _engine_for(self, arguments: Sequence[Any], inputs: Sequence[int]) -> Engine:
+        """A plan of precisions holds for one set of weights, so under a tolerance each has an engine of its own."""
+        options, floats = self._engine.options, self._graph.floats
+        if options.tolerance is None:
+            return self._engine
+        own = {k: arguments[k].item() if k in floats else arguments[k] for k in inputs}
+        samples = [tuple(sample.get(k, own[k]) for k in inputs) for sample in self._samples]
+        return Engine(dataclasses.replace(options, calibration=samples or options.calibration))
 
     def _on_death(self, key: tuple[int, ...], position: int, _: object) -> None:
         self._retire(key, [position])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from typing import NamedTuple
 
 from samewise.codegen.builder import Register
+from samewise.codegen.extensions import AT_HWCAP, HWCAP_ASIMDDP
 from samewise.codegen.targets import Target
 from samewise.export.interface import Status
 from samewise.export.native import Routine
@@ -16,9 +18,10 @@ class _Flag(NamedTuple):
     leaf: int
     register: int
     bit: int
+    subleaf: int = 0
 
 
-_EBX, _ECX = 1, 2
+_EAX, _EBX, _ECX = range(3)
 _EXTENDED = 0x80000001
 _FLAGS = {
     "fma": _Flag(1, _ECX, 12),
@@ -34,31 +37,37 @@ _FLAGS = {
     "avx512cd": _Flag(7, _EBX, 28),
     "avx512bw": _Flag(7, _EBX, 30),
     "avx512vl": _Flag(7, _EBX, 31),
+    "avx512vnni": _Flag(7, _ECX, 11),
+    "avxvnni": _Flag(7, _EAX, 4, subleaf=1),
     "lzcnt": _Flag(_EXTENDED, _ECX, 5),
 }
 # The registers that the operating system must save for a thread, as bits of XCR0, by the lanes of a vector.
 _SAVED_STATE = {8: 0b110, 16: 0b1110_0110}
 
-# `void (i32 leaf, ptr registers)`. LLVM has no intrinsic for it, and llvmlite assembles only for the host.
+# `void (i32 leaf, ptr registers, i32 subleaf)`. LLVM has no intrinsic for it, and llvmlite assembles only for the host.
 _CPUID = bytes.fromhex(
     "53"  # push %rbx
-    "89f8 31c9 0fa2"  # mov %edi, %eax; xor %ecx, %ecx; cpuid
+    "89f8 89d1 0fa2"  # mov %edi, %eax; mov %edx, %ecx; cpuid
     "8906 895e04 894e08 89560c"  # mov %eax, (%rsi), and so on for %ebx, %ecx and %edx
     "5b c3"  # pop %rbx; ret
 )
 
 
 def require_cpu(f: Routine, target: Target) -> None:
-    """Every 64-bit Arm CPU has NEON, so only x86 is asked."""
+    """Every 64-bit Arm CPU has NEON, and every one that runs macOS has its dot products."""
+    refusal = f"this CPU cannot run code for {target.name}: export the model for another target"
     if target.architecture != "x86_64":
+        if "dotprod" in target.needs and sys.platform == "linux":
+            features = f.call("getauxval", [f.constant(AT_HWCAP)], "i64")
+            f.require(_has(features, HWCAP_ASIMDDP), Status.BAD_CPU, refusal)
         return
     code = "".join(f"\\{byte:02X}" for byte in _CPUID)
-    head = f'define internal void @cpuid(i32 %leaf, ptr %out) naked noinline prologue [{len(_CPUID)} x i8] c"{code}"'
+    head = f'define internal void @cpuid(i32 %a, ptr %b, i32 %c) naked noinline prologue [{len(_CPUID)} x i8] c"{code}"'
     f.declarations[f"{head} {{\nret void\n}}"] = None
-    refusal, registers = f"this CPU cannot run code for {target.name}: export the model for another target", f.stack(16)
+    registers = f.stack(16)
     # A CPU that has the first two has all of these leaves, and `xgetbv`.
     for flag in (_FLAGS[name] for name in ("osxsave", "avx", "bmi", *target.needs)):
-        f.invoke("@cpuid", [f.constant(flag.leaf, "i32"), registers])
+        f.invoke("@cpuid", [f.constant(flag.leaf, "i32"), registers, f.constant(flag.subleaf, "i32")])
         f.require(_has(f.load(registers.at(flag.register, "i32"), "i32"), 1 << flag.bit), Status.BAD_CPU, refusal)
     saved = f.call("llvm.x86.xgetbv", [f.constant(0, "i32")], "i64")
     f.require(_has(saved, _SAVED_STATE[target.lanes]), Status.BAD_CPU, refusal)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -26,9 +27,15 @@ _LAYER_CALL = private.COMPILED_CALL[1]
 
 
 class Acceleration:
-    """What the entries of one module share. `exceptions` are the fallbacks that lie in a call, not in the model."""
+    """What the entries of one module share. `exceptions` are the fallbacks that lie in a call, not in the model.
 
-    def __init__(self, engine: Engine) -> None:
+    The module's own `forward` is a model of `own_kind`, on the `engine`. A tolerance is a promise about its results
+    alone, so a layer that is called from outside it has none.
+    """
+
+    def __init__(self, engine: Engine, own_kind: type[DifferentiableModel] = DifferentiableModel) -> None:
+        plain = dataclasses.replace(engine.options, tolerance=None, calibration=None)
+        self.own_kind, self.engine_of_layers = own_kind, engine if engine.options.tolerance is None else Engine(plain)
         self.engine, self.fallbacks, self.exceptions = engine, Fallbacks(engine.options.fallback), Fallbacks(True)
         self.entries: list[Entry] = []
         self.plain_threads: list[int] = []
@@ -91,7 +98,10 @@ class Entry(Proxy):
         # A class's own `__call__` has run by the time that a call comes here.
         is_whole = self._forward is None and type(self._module).__call__ is Module.__call__
         original, shared = Original(self._module if is_whole else self._plain, self._module), self._acceleration
-        return DifferentiableModel(original, shared.engine, shared.fallbacks, shared.exceptions, shared.plainly)
+        kind, engine = (
+            (shared.own_kind, shared.engine) if self._forward else (DifferentiableModel, shared.engine_of_layers)
+        )
+        return kind(original, engine, shared.fallbacks, shared.exceptions, shared.plainly)
 
     def _originals(self) -> tuple[object, ...]:
         return self._module, self._forward

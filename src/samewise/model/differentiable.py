@@ -85,7 +85,7 @@ class DifferentiableModel(LiveModel):
             raise _NeedsPyTorch("the model computes something else then")
         results, structure = flatten(super()._run(variant, inputs, call, stopwatch, prefix), torch.is_tensor)
         run = self._eager_for(describe(*call.arguments).signature[0], tuple(call.arguments[1]))
-        tolerance = getattr(self.engine.options, "tolerance", None) or 0.0
+        tolerance = self.engine.options.tolerance or 0.0
         if (marked := known.get(pattern)) is None:
             # A trace is made without gradients, so the first such call learns from PyTorch which results have them.
             theirs, _ = flatten(result := run(call.leaves), torch.is_tensor)

@@ -268,7 +268,9 @@ class LiveModel(Dispatcher, Proxy):
         try:
             if inputs is None:
                 raise Unsupported("an argument shares its memory with a buffer that the model writes")
-            return self._run(variant, inputs, call, stopwatch)
+            # Lower precision might tip a comparison the other way than in the traced run.
+            is_delicate = variant.plan is not None and has_late_guard(variant.program.graph)
+            return self._run(variant.unlowered if is_delicate else variant, inputs, call, stopwatch)
         except (Miss, RaisedInPyTorch) as miss:
             # Rounding can tip a comparison or a count the other way than in the traced run.
             situation.keep_only(lambda each: each is not variant)

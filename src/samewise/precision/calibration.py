@@ -15,18 +15,18 @@ from samewise.ir.formats import PrecisionPlan
 from samewise.model.live import LiveModel
 from samewise.precision.ladder import Ladder
 from samewise.precision.measuring import error_of
-from samewise.precision.progress import Progress
 from samewise.precision.rating import Rater
 from samewise.precision.report import Decision, LayerFormat, Precision
 from samewise.precision.samples import Sample
 from samewise.precision.trials import DecisionName, Runner, Trial
 from samewise.runtime.variant import Recording
+from samewise.system.progress import Activity
 
 # The share of the tolerance that the measured error may take, from so many samples on. The example may be made up.
 _MARGINS = ((16, 0.7), (4, 0.55), (1, 0.4))
 _MARGIN_OF_AN_EXAMPLE = 0.3
 # How many samples rate the layers, and how many a first trial runs: as many as so many cycles allow, within limits.
-_RATING_CYCLES, _RATING_SAMPLES = 4e9, (2, 8)
+_RATING_CYCLES, _RATING_SAMPLES = 2.5e9, (3, 8)
 _TRIAL_CYCLES, _TRIAL_SAMPLES = 6e9, (6, 32)
 _MOST_FIRST_TRIALS = 3
 # Another trial must promise to take off this share of the cycles.
@@ -38,10 +38,11 @@ _MOST_CORRECTION = 8.0
 class Calibration:
     """Use it under the locks of the model's engine. To `run` it, none of the model's variants may have a plan."""
 
-    def __init__(self, model: LiveModel, tolerance: float, samples: Sequence[Sample], is_from_example: bool) -> None:
+    def __init__(
+        self, model: LiveModel, tolerance: float, samples: Sequence[Sample], is_from_example: bool, activity: Activity
+    ) -> None:
         self._tolerance, self._is_from_example = tolerance, is_from_example
-        self._progress = Progress(model.engine.options.shows_progress)
-        self.runner = Runner(model, samples, self._progress)
+        self.runner = Runner(model, samples, activity)
         self._rater = Rater(self.runner)
         self._margin = next(margin for least, margin in _MARGINS if len(samples) >= least)
         self._margin = _MARGIN_OF_AN_EXAMPLE if is_from_example else self._margin
@@ -53,11 +54,15 @@ class Calibration:
         self.runner.run_eagerly()
         self._rater.note(self._all[:1])
         cycles, count = max(self._rater.cycles, 1.0), len(self._all)
-        self._rating = self._all[: min(_within(_RATING_CYCLES / cycles, *_RATING_SAMPLES), -(-count // 3))]
+        # Each example is a call of another kind.
+        most = (
+            count if self._is_from_example else min(_within(_RATING_CYCLES / cycles, *_RATING_SAMPLES), -(-count // 3))
+        )
+        self._rating = self._all[:most]
         self._rater.note(self._rating[1:])
         unseen = self._all[len(self._rating) :] or self._all
-        # Centres that are fitted to the only sample would hide its error.
-        ladder = self._rater.ladder(count > len(self._rating), self._progress)
+        # Centres that are fitted to all the samples would hide their error.
+        ladder = self._rater.ladder(count > len(self._rating))
         trial = self._climb(ladder, unseen[: _within(_TRIAL_CYCLES / cycles, *_TRIAL_SAMPLES)])
         return trial, self._report(trial)
 

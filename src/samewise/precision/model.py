@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from samewise.calls.signatures import Invocation
+from samewise.calls.signatures import Invocation, Signature
+from samewise.model.differentiable import DifferentiableModel
 from samewise.model.dispatching import Interposer
 from samewise.model.following.original import Original
 from samewise.model.live import LiveModel
@@ -21,9 +22,11 @@ from samewise.precision.samples import MOST_SAMPLES, Sample, samples_of
 from samewise.runtime.device import Stopwatch
 from samewise.runtime.engine import Engine
 from samewise.runtime.variant import Recording, Variant
+from samewise.system.progress import progress
 
 # A model that has changed must last this many calls before it is calibrated again, and each time four times as many.
 _PATIENCE, _MOST_PATIENCE = 8, 2048
+_MOST_EXAMPLES = 4
 
 
 def live_model(original: Original, engine: Engine) -> LiveModel:
@@ -32,21 +35,21 @@ def live_model(original: Original, engine: Engine) -> LiveModel:
 
 
 class TolerantModel(LiveModel):
-    """It is calibrated by `prepare`, or else by the call that completes its samples.
+    """It is calibrated by `prepare`, or else by the call that completes its samples. Its engine serves it alone.
 
     A plan was checked for the model as it then was. So when the weights or the Python change, the engine forgets the
     plan, and nothing is lowered until the model has been calibrated again.
     """
 
-    def __init__(self, original: Original, engine: Engine, samples: Sequence[Sample] | None = None) -> None:
-        super().__init__(original, engine)
+    def __init__(self, original: Original, engine: Engine, *others: Any) -> None:
+        super().__init__(original, engine, *others)
         tolerance, given = engine.options.tolerance, engine.options.calibration
         assert tolerance is not None
         self._precision, self._is_from_example = Precision(tolerance), given is None
-        if samples is None:
-            samples = () if given is None or isinstance(given, int) else samples_of(given)
-        self.samples = list(samples)
+        self._samples = [] if given is None or isinstance(given, int) else samples_of(given)
         self._wanted = min(given, MOST_SAMPLES) if isinstance(given, int) else 1
+        # With no samples given, the first call of each signature is an example.
+        self._exemplified: set[Signature] = set()
         self._patience, self._calls, self._changes = 0, 0, engine.changes
 
     @property
@@ -57,39 +60,51 @@ class TolerantModel(LiveModel):
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().prepare(args, kwargs)
         if self._is_from_example:
-            self.samples = [Sample(args, kwargs)]
+            self._samples.append(Sample(args, kwargs))
+            self._exemplified.add(self.describe(args, kwargs).signature)
         self.calibrate()
 
     def invoke(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
-        if self.engine.plan is not None or isinstance(stopwatch, Interposer):
+        if isinstance(stopwatch, Interposer):
             return super().invoke(call, stopwatch)
-        if len(self.samples) < self._wanted:
-            # Only a call that succeeds is a sample.
-            sample, result = Sample(*call.arguments), super().invoke(call, stopwatch)
-            self.samples.append(sample)
-            self.calibrate()
-            return result
-        self._calls, self._changes = self._calls + 1 if self._changes == self.engine.changes else 1, self.engine.changes
-        if not self._patience:
-            self.calibrate()
-        elif self._calls > self._patience:
-            # The model may no longer take its samples, and that is no fault of this call.
-            with contextlib.suppress(ValueError):
-                self.calibrate()
+        is_example = self._is_from_example and len(self._samples) < _MOST_EXAMPLES
+        if (is_example and call.signature not in self._exemplified) or len(self._samples) < self._wanted:
+            return self._invoke_as_sample(call, stopwatch)
+        if self.engine.plan is None:
+            self._calls = self._calls + 1 if self._changes == self.engine.changes else 1
+            self._changes = self.engine.changes
+            if self._calls > self._patience:
+                self._calibrate_in_call()
         return super().invoke(call, stopwatch)
 
+    def _invoke_as_sample(self, call: Invocation, stopwatch: Stopwatch | None) -> Any:
+        """Only a call that succeeds is one."""
+        with self.engine.state_lock:
+            sample, result = Sample(*call.arguments), super().invoke(call, stopwatch)
+            self._samples.append(sample)
+            self._exemplified.add(call.signature)
+            self.engine.plan = None
+            self._calibrate_in_call()
+        return result
+
+    def _calibrate_in_call(self) -> None:
+        """A model that has changed may no longer take its samples, and that is no fault of the present call."""
+        with contextlib.suppress(*[ValueError] * (self._precision.error is not None)):
+            self.calibrate()
+
     def calibrate(self) -> None:
-        """Does nothing if it has a plan, or too few samples."""
+        """Does nothing if it has a plan, or too few samples. Raises `ValueError` as `Calibration.run` does."""
         engine = self.engine
         with engine.state_lock, engine.lock:
             self.situation()
-            if engine.plan is not None or len(self.samples) < self._wanted:
+            if engine.plan is not None or len(self._samples) < self._wanted:
                 return
             self._calls, self._patience = 0, min(4 * self._patience, _MOST_PATIENCE)
-            self.replace_variants(lambda each: each if each.plan is None else Variant(each.recording, engine))
-            trial, precision = self._calibration().run()
-            self.situation()
-            self.replace_variants(trial.adopted)
+            with self._calibration() as calibration:
+                self.replace_variants(lambda each: each if each.plan is None else Variant(each.recording, engine))
+                trial, precision = calibration.run()
+                self.situation()
+                self.replace_variants(trial.adopted)
             self._precision, engine.plan, self._patience = precision, trial.plan, self._patience or _PATIENCE
 
     def checked_narrowing(self) -> tuple[set[str], Precision]:
@@ -97,14 +112,24 @@ class TolerantModel(LiveModel):
         plan = self.engine.plan
         assert plan is not None
         names = {layer.weight for layer in plan.roundings}
-        error = self._calibration().error_with(plan, functools.partial(_with_narrowed, names))
+        with self._calibration() as calibration:
+            error = calibration.error_with(plan, functools.partial(_with_narrowed, names))
         return names, dataclasses.replace(self._precision, error=error)
 
-    def _calibration(self) -> Calibration:
-        return Calibration(self, self._precision.tolerance, self.samples, self._is_from_example)
+    @contextlib.contextmanager
+    def _calibration(self) -> Iterator[Calibration]:
+        tolerance = self._precision.tolerance
+        with progress(f"calibrating {self.original.name} for a tolerance of {tolerance:g}", is_command=False) as shown:
+            yield Calibration(self, tolerance, self._samples, self._is_from_example, shown)
 
     def _new_like(self, original: Original) -> LiveModel:
-        return TolerantModel(original, self.engine.twin(), self.samples)
+        twin = TolerantModel(original, self.engine.twin())
+        twin._samples, twin._exemplified = list(self._samples), set(self._exemplified)
+        return twin
+
+
+class TolerantDifferentiableModel(TolerantModel, DifferentiableModel):
+    """The `forward` of an accelerated module."""
 
 
 def _with_narrowed(names: set[str], recording: Recording) -> Recording:

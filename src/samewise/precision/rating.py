@@ -16,7 +16,6 @@ from samewise.ir.formats import Layer, Rounding
 from samewise.ir.trace import Slot, Trace
 from samewise.model.dispatching import Interposer
 from samewise.precision.ladder import ROUNDINGS, Ladder
-from samewise.precision.progress import Progress
 from samewise.precision.samples import copies_of
 from samewise.precision.sensitivity import Harm, Visit, balances_of, harms_of
 from samewise.precision.trials import Runner
@@ -49,11 +48,11 @@ class Rater(Interposer):
         self._runner.run(numbers, self, "tracing", done)
         self._samples += len(numbers)
 
-    def ladder(self, may_balance: bool, progress: Progress) -> Ladder:
-        balances = balances_of(progress.over(self._visits, "measuring activations")) if may_balance else {}
+    def ladder(self, may_balance: bool) -> Ladder:
+        balances = balances_of(self._runner.counted(self._visits, "measuring activations")) if may_balance else {}
         harms: dict[Layer, Harm] = defaultdict(Harm)
         random = torch.Generator().manual_seed(0)
-        for visit in progress.over(self._visits, "rating layers"):
+        for visit in self._runner.counted(self._visits, "rating layers"):
             for layer, harm in harms_of(visit, balances, random):
                 harms[layer] = Harm(*(a + b / self._samples for a, b in zip(harms[layer], harm, strict=True)))
         return Ladder(self._costs, harms, balances)

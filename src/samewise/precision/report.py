@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class LayerFormat(NamedTuple):
@@ -28,8 +28,8 @@ class Decision(NamedTuple):
 class Precision:
     """`error` is the largest among the results, measured on that many `samples`.
 
-    It is None while nothing is lowered because the model awaits calibration. If it `is_from_example`, the one sample
-    was the example.
+    It is None while nothing is lowered because the model awaits calibration. If it `is_from_example`, no samples were
+    given.
     """
 
     tolerance: float
@@ -39,21 +39,28 @@ class Precision:
     layers: tuple[LayerFormat, ...] = ()
     decisions: tuple[Decision, ...] = ()
 
-    def __str__(self) -> str:
+    @property
+    def summary(self) -> str:
+        """All but the list of the layers."""
         head = f"Tolerance {self.tolerance:g}: "
         if self.error is None:
             return head + "not calibrated for the model as it now is, so no layer is lowered"
         where = f"{self.samples} sample{'s' * (self.samples != 1)}"
         if self.is_from_example:
-            where = "the example alone, so with a wider margin: pass calibration= for more speed and more certainty"
+            where = f"the example{'s' * (self.samples != 1)} alone, with a wider margin: calibration would be surer"
         counts = Counter(layer.format for layer in self.layers).most_common()
         lines = [
             f"{head}measured error {self.error:.2g} on {where}",
+            *(f"The decision {op} at {line} changed for {n} of {self.samples}" for op, line, n in self.decisions),
             "Layers: " + (", ".join(f"{count} in {name}" for name, count in counts) or "none that can be lowered"),
         ]
-        width = max((len(name) for name, _ in counts), default=0)
-        lines += [f"  {each.format:<{width}}  {each.weight} ({each.inputs} -> {each.outputs})" for each in self.layers]
-        if self.decisions:
-            lines.append("Decisions on floats, which are within the tolerance:")
-            lines += [f"  {op} at {line} changed for {n} of {self.samples} samples" for op, line, n in self.decisions]
         return "\n".join(lines)
+
+    def as_data(self) -> dict[str, Any]:
+        rows = {name: [each._asdict() for each in getattr(self, name)] for name in ("layers", "decisions")}
+        return {**vars(self), **rows}
+
+    def __str__(self) -> str:
+        width = max((len(each.format) for each in self.layers), default=0)
+        layers = (f"  {each.format:<{width}}  {each.weight} ({each.inputs} -> {each.outputs})" for each in self.layers)
+        return "\n".join([self.summary, *layers])

@@ -10,6 +10,7 @@ import torch
 
 from samewise.calls.signatures import as_tensors, is_array
 from samewise.calls.trees import flatten, unflatten
+from samewise.options import read_options
 
 # More add nothing to the estimate, and a generator may have no end.
 MOST_SAMPLES = 256
@@ -25,6 +26,12 @@ class Sample:
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = unflatten(self._structure, copies_of(self._leaves))
         return args, {name: kwargs[name] for name in self._order}
+
+
+def with_samples_read(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords of `compile`, with copies of the samples: a generator can be read only once."""
+    given = read_options(**settings).calibration
+    return dict(settings) if given is None or isinstance(given, int) else {**settings, "calibration": samples_of(given)}
 
 
 def samples_of(calibration: Iterable[Any]) -> list[Sample]:

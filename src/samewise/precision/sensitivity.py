@@ -74,6 +74,11 @@ class _Operands(NamedTuple):
         weights = weights.detach().float()
         return (weights.T if self.is_transposed else weights)[..., None].flatten(2)
 
+    def squares(self, weights: torch.Tensor) -> torch.Tensor:
+        """As [output, input], summed over the taps."""
+        squares = self.matrix(weights).square()
+        return squares.sum(2) if squares.shape[2] > 1 else squares[:, :, 0]
+
 
 def balances_of(visits: Iterable[Visit]) -> dict[Layer, Balance]:
     """The mean of each input channel, and the gains that make the product of the two operands' norms least."""
@@ -86,8 +91,8 @@ def balances_of(visits: Iterable[Visit]) -> dict[Layer, Balance]:
             sums = torch.stack([x.new_full((layer.inputs,), len(x)), x.sum(0), x.square().sum(0)]).double()
             moments[layer] = moments.get(layer, 0) + sums
             if layer not in columns:
-                squares = operands.matrix(values[_slot(step, operands.position)]).square().sum(2)
-                columns[layer] = (squares / squares.sum(1, keepdim=True).clamp(min=1e-30)).sum(0).double()
+                squares = operands.squares(values[_slot(step, operands.position)])
+                columns[layer] = (squares.sum(1).clamp(min=1e-30).reciprocal() @ squares).double()
         return run_step(step, values.__getitem__)
 
     for visit in visits:
@@ -163,7 +168,8 @@ class _OperandTap(_Tap):
         super().__init__(result)
         x = operands.x.float()
         self._operands, self._weights = operands._replace(x=x.new_empty(0)), weights.detach()
-        self._centres, self._gains = map(torch.from_numpy, balance) if balance else (x.new_zeros(1), x.new_ones(1))
+        plain = x.new_zeros(x.shape[-1]), x.new_ones(x.shape[-1])
+        self._centres, self._gains = map(torch.from_numpy, balance) if balance else plain
         self._rows = [each.square().mean(-1) for each in (x, (x - self._centres) * self._gains)]
         weights.register_post_accumulate_grad_hook(self._rate_weights)  # type: ignore[no-untyped-call]
 
@@ -172,9 +178,9 @@ class _OperandTap(_Tap):
         if self._operands.is_convolution:
             rows = [torch.nn.functional.interpolate(x[:, None], gradient.shape[2:], mode="area") for x in rows]
             gradient = gradient.movedim(1, -1)
-        squares = self._operands.matrix(self._weights).square().sum(2)
+        squares = self._operands.squares(self._weights)
         gradient = gradient.reshape(-1, len(squares))
-        self._totals, self._norms = gradient.sum(0), (squares / self._gains**2).sum(1)
+        self._totals, self._norms = gradient.sum(0), squares @ self._gains**-2
         pairs = zip(rows, (squares.sum(1), self._norms), strict=True)
         self.harm = Harm(*(float(sizes.reshape(-1) @ (gradient.square() @ norms)) for sizes, norms in pairs))
 
@@ -182,8 +188,9 @@ class _OperandTap(_Tap):
         """All rows meet the same rounded weights, so their errors need not average out."""
         assert weights.grad is not None
         gradient, weights.grad = self._operands.matrix(weights.grad), None
-        centred = (gradient - self._totals[:, None, None] * self._centres[:, None]) * self._gains[:, None]
-        self.harm = self.harm._replace(weights=float(centred.square().mean((1, 2)) @ self._norms))
+        centred = gradient.addcmul_(self._totals[:, None, None], self._centres[:, None], value=-1).square_()
+        sizes = centred.flatten(1) @ (self._gains**2).repeat_interleave(centred.shape[2]) / centred[0].numel()
+        self.harm = self.harm._replace(weights=float(sizes @ self._norms))
 
 
 def _slot(step: Step, position: int) -> Slot:

@@ -8,7 +8,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -27,10 +27,11 @@ from samewise.passes.apply_plan import layers_of
 from samewise.passes.prune import prune
 from samewise.precision.decisions import Choice, choices_in, name_of
 from samewise.precision.measuring import Outcome, deviation
-from samewise.precision.progress import Progress
 from samewise.precision.samples import Sample, copies_of
 from samewise.runtime.variant import Recording, Variant
+from samewise.system.progress import Activity
 
+Item = TypeVar("Item")
 Tensors = dict[Hashable, torch.Tensor]
 
 
@@ -60,18 +61,24 @@ class Seen(NamedTuple):
 class Runner:
     """Makes the calls of the samples. For a model with state, the calls before each are made too, in their order."""
 
-    def __init__(self, model: LiveModel, samples: Sequence[Sample], progress: Progress) -> None:
-        self.model, self.samples, self._progress = model, samples, progress
+    def __init__(self, model: LiveModel, samples: Sequence[Sample], activity: Activity) -> None:
+        self.model, self.samples, self._activity = model, samples, activity
         self.anatomy = functools.cache(_anatomy)
         self._expected: list[Tensors] = []
         self._unlowered = Trial(self, PrecisionPlan())
         self._seen: dict[int, Seen] = {}
 
+    def counted(self, items: Sequence[Item], title: str) -> Iterator[Item]:
+        """Shows how far it has got."""
+        for number, item in enumerate(items, 1):
+            self._activity.doing = f"calibrating: {title}, {number} of {len(items)}"
+            yield item
+
     def run_eagerly(self) -> None:
         """Raises `ValueError` if the model rejects a sample."""
         original = self.model.original
-        with self._unmarked(), original.entered():
-            for number, sample in enumerate(self._progress.over(self.samples, "running PyTorch")):
+        with self._unmarked(), original.entered(to_record=True):
+            for number, sample in enumerate(self.counted(self.samples, "running PyTorch")):
                 args, kwargs = sample.arguments()
                 try:
                     result = original.callable(*args, **kwargs)
@@ -87,7 +94,7 @@ class Runner:
         model = self.model
         with self._unmarked():
             order = range(max(numbers, default=-1) + 1) if model.has_state() else sorted(numbers)
-            for number in self._progress.over(order, title):
+            for number in self.counted(order, title):
                 done(number, model.invoke(model.describe(*self.samples[number].arguments()), interposer))
 
     def judge(self, trial: Trial, numbers: Collection[int]) -> list[Outcome]:

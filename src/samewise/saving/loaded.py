@@ -208,6 +208,8 @@ class SavedModel(Dispatcher):
         while (variant := self._variant_after(call.signature, count)) is not None:
             count += 1
             is_answered, result = self._attempt(variant, call, stopwatch, misses)
+            if not is_answered:
+                is_answered, result = self._attempt_unlowered(call, stopwatch, misses)
             if is_answered:
                 return result
             if misses and misses[-1][1].reason.failure is Failure.CHECK:
