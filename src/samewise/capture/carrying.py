@@ -25,6 +25,7 @@ from samewise.capture.references import (
 )
 from samewise.capture.survey import Survey
 from samewise.capture.symbols import example_of, is_symbolic, is_tensor_or_symbolic
+from samewise.capture.whole_shapes import compared_whole, is_whole_shape, with_original_shapes
 from samewise.errors import Unsupported
 
 
@@ -84,7 +85,7 @@ class Carrier:
         holders = {(k, j): each for k, value in enumerate(containers) for j, each in enumerate(_holders_of(value))}
         contents = {path: holder.read() for path, holder in holders.items()}
         actual = [place.holder.get(place.key) for place in self.carried]
-        given = {position: resolved(kwargs[name], self._known) for name, position in self._keywords.items()}
+        given = {k: compared_whole(resolved(kwargs[name], self._known)) for name, k in self._keywords.items()}
         start = [given.get(k, actual[k] if place.is_guard else ()) for k, place in enumerate(self.carried)]
         try:
             self._put(start)
@@ -96,11 +97,12 @@ class Carrier:
                     if not can_be_set(Place(holder, key)):
                         raise Unsupported("the model changes the order or the kind of keys of an argument")
                     self._edited[(*path, _plain(key))] = None
+            plain = with_original_shapes if any(map(is_whole_shape, start)) else lambda tree: tree
             if not self._stored and not self._edited:
-                return result
+                return plain(result)
             edits = {(k, j, key): holders[k, j].get(key) for k, j, key in self._edited}
             stored = {(k, self.carried[k].name): now[k] for k in self._stored}
-            return encoded(Effects(result, stored, edits, ()), arguments, containers, self._known)
+            return plain(encoded(Effects(result, stored, edits, ()), arguments, containers, self._known))
         finally:
             for path, holder in holders.items():
                 holder.restore(contents[path])

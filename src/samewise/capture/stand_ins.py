@@ -19,6 +19,7 @@ from torch.overrides import has_torch_function
 from samewise.capture.bytecode import names_in, with_globals_replaced
 from samewise.capture.passengers import Tripwire
 from samewise.capture.symbols import compute, is_symbolic
+from samewise.capture.whole_shapes import is_whole_shape
 
 
 def _is_traced(value: object) -> bool:
@@ -67,7 +68,7 @@ def _type(*args: Any, **kwargs: Any) -> Any:
 
 
 def _has_another_class(value: object) -> bool:
-    return type(value) is Tripwire or is_symbolic(value)
+    return type(value) is Tripwire or is_whole_shape(value) or is_symbolic(value)
 
 
 def _of_elements(function: Callable[..., Any]) -> Callable[..., Any]:

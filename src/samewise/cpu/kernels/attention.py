@@ -19,7 +19,8 @@ from samewise.cpu.kernels.transposing import transpose_square
 from samewise.ir.expr import Expr, Term, axes, variable
 from samewise.ir.graph import Attention
 from samewise.ir.layout import linear_in
-from samewise.ir.scalars import clamp, select
+from samewise.ir.rewriting import substitute
+from samewise.ir.scalars import clamp, not_, select
 
 # The keys whose scores are held at once. With the queries and the sums, they fit the first-level cache.
 _KEYS = 96
@@ -56,17 +57,25 @@ class _Generator:
         frame, f, node = self.frame, self.f, self.node
         counts = [*(each.extent for each in self.batch), (self.tiles + self.block - 1) // self.block]
         length = frame.size(node.position.extent)
+        hides = not_(substitute(node.visible, {self.row: 0, node.position: 1})) if node.is_causal else False
+
+        def seen_before(row: Register) -> Register:
+            """How many keys the rows before this one see."""
+            return length if hides is False else f.select(self.emit(hides), f.minimum(row, length), length)
+
         with frame.tasks(counts) as (*batch, block), self.emit.scope(dict(zip(self.batch, batch, strict=True))):
             with self._each_tile(block):
                 self._begin()
-            with f.loop(0, length, _KEYS) as start:
+            with f.loop(0, seen_before((block + 1) * frame.size(self.block * self.width)), _KEYS) as start:
                 keys = f.minimum(length - start, _KEYS)
                 key = self._matrix(node.key, node.depth, start, keys)
                 value = self._matrix(node.value, self.channel, start, keys)
                 with self._each_tile(block):
-                    self._score(keys, *key)
-                    self._weigh(start, keys)
-                    self._add_values(keys, *value)
+                    seen = f.minimum(keys, seen_before(self.first + self.count) - start)
+                    with f.when(seen > 0):
+                        self._score(seen, *key)
+                        self._weigh(start, seen)
+                        self._add_values(seen, *value)
             with self._each_tile(block):
                 self._finish()
         pairs = self.batches * self.rows * node.position.extent

@@ -5,6 +5,7 @@ from __future__ import annotations
 from samewise.codegen.kernel import Context, Kernel
 from samewise.codegen.reuse import reusing
 from samewise.cpu.kernels.attention import attention_kernel
+from samewise.cpu.kernels.decoding import pieces_kernel
 from samewise.cpu.kernels.depthwise import depthwise_kernel
 from samewise.cpu.kernels.fourier import fourier_kernel
 from samewise.cpu.kernels.fourier_tables import fourier_table_kernel
@@ -15,6 +16,7 @@ from samewise.cpu.kernels.scans import scan_kernel
 from samewise.cpu.kernels.set_bits import set_bits_kernel
 from samewise.cpu.kernels.sorting import sort_kernel
 from samewise.cpu.kernels.winograd import winograd_kernel
+from samewise.ir.decoding import AttentionPieces
 from samewise.ir.fourier import Fourier, FourierTable
 from samewise.ir.graph import Attention, Compute, Concatenation, Node, SetBits, Sort, Update
 from samewise.ir.scans import Scan
@@ -52,6 +54,8 @@ def _anew(node: Node, context: Context) -> list[Kernel]:
             return [depthwise_kernel(node, context)]
         case Winograd():
             return [winograd_kernel(node, context)]
+        case AttentionPieces():
+            return [pieces_kernel(node, context)]
         case Attention():
             return [attention_kernel(node, context)]
     raise AssertionError(f"no kernel for {type(node).__name__}")

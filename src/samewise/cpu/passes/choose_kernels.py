@@ -11,8 +11,9 @@ from collections import defaultdict
 
 from samewise.codegen.targets import Target
 from samewise.cpu.passes.tiling import Epilogue, Scheduler
+from samewise.cpu.passes.tiling_attention import schedule_attention
 from samewise.cpu.passes.tiling_convolutions import schedule_convolution
-from samewise.cpu.passes.tiling_products import schedule_attention, schedule_matmul
+from samewise.cpu.passes.tiling_products import schedule_matmul
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, axes
 from samewise.ir.graph import Attention, Compute, Convolution, Graph, MatMul, Node

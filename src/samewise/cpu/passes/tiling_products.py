@@ -1,4 +1,4 @@
-"""Chooses the kernels of matrix products and attention."""
+"""Chooses the kernels of matrix products."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _schedule_tiles(scheduler: Scheduler, node: MatMul, epilogue: Epilogue) -> N
     outer, column = [each for each in variables[:-1] if isinstance(each, Expr)], variables[-1]
     batch = tuple(each for each in outer if each in variables_of(node.right))
     rows = tuple(each for each in outer if each not in batch)
-    left = _strided(scheduler, node, node.left, [*batch, *rows], node.depth)
+    left = strided(scheduler, node, node.left, [*batch, *rows], node.depth)
     if node.rounding is not None:
         if stride_along(address(left.detail, left.args[1:], scheduler.orders), node.depth) != 1:
             left = scheduler.stored(node, left, [*rows, node.depth])
@@ -88,14 +88,7 @@ def _schedule_tiles(scheduler: Scheduler, node: MatMul, epilogue: Epilogue) -> N
     )
 
 
-def schedule_attention(scheduler: Scheduler, node: Attention) -> None:
-    *batch, _, channel = axes(node.output.shape)
-    key = _strided(scheduler, node, node.key, [*batch, node.position], node.depth, node.position)
-    value = _strided(scheduler, node, node.value, [*batch, node.position], channel, node.position)
-    scheduler.nodes.append(dataclasses.replace(node, key=key, value=value))
-
-
-def _strided(scheduler: Scheduler, node: MatMul | Attention, operand: Term, outer: list[Term], *along: Term) -> Term:
+def strided(scheduler: Scheduler, node: MatMul | Attention, operand: Term, outer: list[Term], *along: Term) -> Term:
     """`operand` as one load that moves by a fixed stride along some variables, of which the first is innermost."""
     if isinstance(operand, Expr) and operand.op == "load" and operand.args[0] is True:
         place = address(operand.detail, operand.args[1:], scheduler.orders)
