@@ -48,7 +48,7 @@ def call_with(model: CompiledModel, arrays: Mapping[str, Any]) -> tuple[tuple[An
         leaves.insert(position, number)
     structure = recording.signature[0]
     # A file has only the names of classes.
-    args, kwargs = unflatten(with_classes(structure) if isinstance(structure.cls, str) else structure, leaves)
+    args, kwargs = unflatten(structure if structure.cls is tuple else with_classes(structure), leaves)
     return args, kwargs
 
 

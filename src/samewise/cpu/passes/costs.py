@@ -11,6 +11,8 @@ from samewise.ir.formats import Format, Rounding
 from samewise.ir.graph import Convolution, MatMul
 from samewise.ir.tiled import Tile
 
+# With fewer input channels than this, one tap is too little work for the pointers that it loads.
+_FEWEST_CHANNELS = 8
 # Under this many channels, Winograd's transforms cost more than they save.
 _FEWEST_WINOGRAD_CHANNELS = 12
 # Squares of side 4 take four times the weights. Past this many bytes of them, that pays only on a large image.
@@ -28,6 +30,12 @@ def integer_tile(target: Target, columns: int) -> Tile:
     """An even number of vectors, since two share their bytes in int4. One register is left for a product."""
     tiles = [Tile(min(8, (target.registers - vectors - 2) // vectors), vectors) for vectors in (4, 2)]
     return min((each for each in tiles if each.rows >= 4), key=lambda each: -columns % (each.vectors * target.lanes))
+
+
+def joined_taps(node: Convolution) -> int:
+    """The taps along the last axis lie in a row in memory, and count as further channels if no border cuts them."""
+    _, inputs, *kernel = node.weight.fixed_shape
+    return kernel[-1] if inputs < _FEWEST_CHANNELS and node.groups == 1 and node.dilation[-1] == 1 else 1
 
 
 def winograd_side(hint: Evaluator, node: Convolution, rounding: Rounding | None) -> int | None:
@@ -57,7 +65,8 @@ def _rows(hint: Evaluator, node: MatMul | Convolution) -> int:
 def _convolution(target: Target, hint: Evaluator, node: Convolution, form: Format | None, side: int | None) -> float:
     outputs, inputs, *kernel = node.weight.fixed_shape
     if side is None:
-        return _product(target, node, form, _rows(hint, node), math.prod(kernel), inputs, outputs)
+        joined = joined_taps(node)
+        return _product(target, node, form, _rows(hint, node), math.prod(kernel) // joined, inputs * joined, outputs)
     images, _, *extents = hint.shape(node.output.shape)
     squares = max(images * math.prod(-(-extent // side) for extent in extents), 1)
     transforms = squares * (inputs + outputs) / target.lanes * _TRANSFORM

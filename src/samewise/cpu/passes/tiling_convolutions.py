@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from samewise.cpu.passes.costs import integer_tile, winograd_side
+from samewise.cpu.passes.costs import integer_tile, joined_taps, winograd_side
 from samewise.cpu.passes.tiling import Epilogue, Scheduler
 from samewise.cpu.passes.tiling_integers import assume_no_overflow, overflow_flag, round_weights, schedule_integers
 from samewise.cpu.passes.tiling_products import FEWEST_COLUMNS
@@ -18,8 +18,6 @@ from samewise.ir.scalars import all_of, cast, inside
 from samewise.ir.tiled import Depthwise, IntegerWinograd, Product, Winograd
 from samewise.ir.winograd import filter_transform
 
-# With fewer input channels than this, one tap is too little work for the pointers that it loads.
-_FEWEST_CHANNELS = 8
 # A row of the kernel is unrolled.
 _WIDEST_DEPTHWISE = 64
 
@@ -73,8 +71,7 @@ def _product(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> Non
     outputs, inputs, kernel = weight.shape[0] // node.groups, weight.shape[1], weight.shape[2:]
     image, _, *place = axes(node.output.shape)
     group, column = variable(node.groups), variable(outputs)
-    # The taps along the last axis lie in a row in memory, and count as further channels if no border cuts them.
-    joined = kernel[-1] if inputs < _FEWEST_CHANNELS and node.groups == 1 and node.dilation[-1] == 1 else 1
+    joined = joined_taps(node)
     taps = [variable(extent) for extent in (*kernel[:-1], kernel[-1] // joined)]
     depth = variable(inputs * joined)
     if joined > 1:
