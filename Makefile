@@ -10,7 +10,7 @@ extra = $(VENV)/.installed-$(1)
 endif
 BIN := $(VENV)/bin
 
-.PHONY: zoo test lint demo bench conformance engines fuzz soak gpu
+.PHONY: zoo test lint demo bench sweep conformance engines fuzz soak gpu
 
 test: $(call extra,test)
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
@@ -27,6 +27,9 @@ demo: $(call extra,examples)
 
 bench: $(call extra,bench)
 	$(BIN)/python -m benchmark $(ARGS)
+
+sweep: $(call extra,test)
+	$(BIN)/python -m benchmark.operators $(ARGS)
 
 conformance: $(call extra,test)
 	$(BIN)/python -m conformance $(ARGS)

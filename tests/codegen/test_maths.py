@@ -8,20 +8,26 @@ import torch
 import samewise
 from samewise.codegen.targets import runnable_targets
 
+UNITS = {
+    **dict.fromkeys(["exp", "log", "tanh", "erf", "sin", "cos", "exp2", "expm1", "log2", "log10", "log1p"], 3),
+    **dict.fromkeys(["atanh", "atan", "asin", "acos"], 3),
+    **dict.fromkeys(["tan", "erfc"], 5),
+}
+
 
 @pytest.mark.parametrize("target", runnable_targets())
-@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sin", "cos"])
-def test_error_is_under_three_units_in_the_last_place(name, target):
+@pytest.mark.parametrize("name", UNITS)
+def test_error_is_a_few_units_in_the_last_place(name, target):
     function = getattr(torch, name)
     every_exponent = torch.arange(-(2**31), 2**31, 9973).int().view(torch.float32)
-    special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 88.72, 88.73, -87.4, -103.9, 1e-45])
+    special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 88.72, 88.73, -87.4, -103.9, 1e-45, 1, -1])
     x = torch.cat([every_exponent, torch.linspace(-5, 5, 200_001), special])
     got, exact = samewise.compile(function, (x[:9],), fallback=False, target=target)(x), function(x.double())
     rounded = exact.float()
     finite = rounded.isfinite()
     torch.testing.assert_close(got[~finite], rounded[~finite], equal_nan=True)
     unit = torch.nextafter(rounded.abs(), torch.tensor(math.inf)).double() - rounded.abs().double()
-    assert ((got.double() - exact).abs() / unit)[finite].max() < 3
+    assert ((got.double() - exact).abs() / unit)[finite].max() < UNITS[name]
     assert torch.equal(got.signbit()[finite], rounded.signbit()[finite])
 
 
@@ -35,6 +41,25 @@ def test_an_angle_is_good_to_a_few_roundings(target):
     )
     torch.testing.assert_close(got.double(), exact, rtol=3e-7, atol=1e-44, equal_nan=True)
     assert torch.equal(got.signbit()[~exact.isnan()], exact.signbit()[~exact.isnan()])
+
+
+def test_powers_of_a_base_have_whole_logarithms_and_are_exact():
+    def model(twos, tens):
+        return twos.exp2(), twos.exp2().log2(), tens.log10()
+
+    example = torch.arange(-149.0, 128), (10.0 ** torch.arange(11.0).double()).float().repeat(3)
+    assert all(map(torch.equal, samewise.compile(model, example, fallback=False)(*example), model(*example)))
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_remainders_are_exact_and_hypotenuses_good_to_a_rounding(target):
+    ends = torch.tensor([0.0, 1e-45, 0.1, 1.0, 3.0, 3e38, math.inf, math.nan])
+    spread = torch.randn(100_000, 2) * torch.randn(100_000, 2).mul(3).exp()
+    a, b = torch.cat([torch.cartesian_prod(*[torch.cat([ends, -ends])] * 2), spread]).T.contiguous()
+    rest, length = samewise.compile(lambda a, b: (a.fmod(b), a.hypot(b)), (a, b), fallback=False, target=target)(a, b)
+    exact = a.double().fmod(b.double()).float()
+    torch.testing.assert_close(rest, exact, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(length, a.double().hypot(b.double()).float(), rtol=2e-7, atol=0, equal_nan=True)
 
 
 def test_gelu_is_good_to_the_rounding_of_its_argument():

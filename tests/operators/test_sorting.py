@@ -6,6 +6,7 @@ import pytest
 import torch
 import torchvision
 
+from inspecting import kinds_of_kernels
 from sameness import assert_same_as_eager
 
 SPECIAL = torch.tensor([0.0, math.nan, -0.0, -math.inf, 1, -math.nan, math.inf, 0.0, -1])
@@ -62,3 +63,39 @@ def test_mode_of_nans_is_left_to_pytorch():
 def test_isin_matches_zeros_and_never_nan():
     calls = (torch.randint(9, (20,)).float(), torch.arange(5.0)), (SPECIAL, SPECIAL[1:5]), (SPECIAL, torch.randn(0))
     assert_same_as_eager(torch.isin, *calls, variants=1)
+
+
+def long_rows(rows, length):
+    spread = torch.randn(rows, length, dtype=torch.float64)
+    spread[0, 3::50], spread[-1, 7] = float("nan"), -float("inf")
+    return [spread, spread.round(), spread * 0, torch.arange(rows * length).reshape(rows, length).double().neg()]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.int64])
+def test_long_rows_are_sorted_by_their_digits(dtype, monkeypatch):
+    monkeypatch.setenv("SAMEWISE_GUARD_PAGES", "1")
+    rows = [x.to(dtype) for shape in ((3, 129), (2, 5003), (2, 128)) for x in long_rows(*shape)]
+    rows += [] if dtype.is_floating_point else [torch.tensor([[-(2**63), 2**63 - 1, 0, -1] * 100] * 2)]
+    assert_same_as_eager(lambda x: (*x.sort(stable=True), *x.sort(stable=True, descending=True)), *zip(rows))
+
+
+def test_threads_share_the_sort_of_one_row():
+    calls = [x for shape in ((1, 50_001), (1, 9), (2, 40_000), (5, 200)) for x in long_rows(*shape)]
+    assert_same_as_eager(lambda x: x.sort(stable=True), *zip(calls), threads=5, variants=1)
+
+
+def test_a_few_ranks_are_selected_without_a_sort():
+    def model(x):
+        return x.median(1).values, x.nanmedian(), x.kthvalue(20, 1).values, x.nanquantile(0.3, 1)
+
+    calls = [x for shape in ((3, 40), (2, 3001), (1, 20), (2, 19)) for x in long_rows(*shape)]
+    assert "sort" not in kinds_of_kernels(model, calls[0])
+    assert_same_as_eager(model, *zip(calls), variants=1)
+    distinct = torch.randperm(3000).reshape(3, 1000)
+    assert_same_as_eager(lambda x: (*x.median(0), *x.kthvalue(700), x[:0].float().median()), (distinct,))
+
+
+@pytest.mark.parametrize("count", [1, 16, 17])
+def test_the_first_few_of_rows_in_any_order(count):
+    rows = torch.stack([torch.randperm(300), torch.arange(300), -torch.arange(300)])
+    assert_same_as_eager(lambda x: x.topk(count), (rows,), (rows[:, :17].clone(),), (rows[:, :40].clone(),))

@@ -87,7 +87,8 @@ def test_dump_has_each_pass_and_each_kernel(tmp_path, monkeypatch):
     monkeypatch.setenv("SAMEWISE_DUMP", str(tmp_path))
     program_of(nn.Sequential(nn.Conv2d(16, 16, 3), nn.ReLU()), torch.randn(1, 16, 5, 5))
     files = sorted(path.name for path in (tmp_path / "program0").iterdir())
-    assert files[:3] == ["00_lower.txt", "01_prune.txt", "02_fuse.txt"]
+    assert files[:2] == ["00_lower.txt", "01_prune.txt"]
+    assert any(name.endswith("_fuse.txt") for name in files)
     assert {name.rpartition(".")[2] for name in files if name.startswith("winograd")} == {"ll", "s"}
 
 

@@ -7,6 +7,7 @@ stays scalar. Terms must be flattened first (`Frame.flattened`).
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -234,6 +235,9 @@ class Emitter:
         uniform, mask = self._masks(condition)
         if lanes and mask is None and (picked := self._picked(node, lanes, uniform)):
             return picked
+        is_whole = mask is None and uniform is None and node.dtype is not BOOL
+        if lanes and is_whole and self.chooser.is_mostly_in_a_row(address, lanes.variable):
+            return self._load_mostly_in_a_row(node, lanes)
         pointer, count = self.pointer(node.detail, address), 1
         if lanes is None:
             mask = None
@@ -254,6 +258,17 @@ class Emitter:
             value = f.load(pointer, kind, count, mask)
         value = f.like(value, kind, lanes.count) if lanes is not None else value
         return ~value.equals(0) if node.dtype is BOOL else value
+
+    def _load_mostly_in_a_row(self, node: Expr, lanes: Lanes) -> Register:
+        f, address, kind = self.f, node.args[1], stored_kind(node.dtype)
+        first = self._in_first_lane(address, lanes)
+        last = self._in_first_lane(address, dataclasses.replace(lanes, first=lanes.first + (lanes.count - 1)))
+        value, is_in_a_row = f.variable(0, kind, lanes.count), (last - first).equals(lanes.count - 1)
+        with f.when(is_in_a_row):
+            value.set(f.load(self.frame.pointer(node.detail).at(first, kind), kind, lanes.count))
+        with f.when(~is_in_a_row), self.scope():
+            value.set(f.load(self.pointer(node.detail, address), kind, lanes.count))
+        return value.get()
 
     def _lacks_masks(self, kind: str) -> bool:
         """Whether LLVM makes a branch for each lane of a masked load."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from samewise.codegen import trigonometry
 from samewise.codegen.builder import BYTES, Register
@@ -26,6 +27,13 @@ _ERF_FAR = (0.000304273315, -0.00460320657, 0.032915569, -0.151698969, -0.917266
 _ERF_COARSE = (0.000100221424, -0.000461576377, -0.00230222705, 0.0294524991, -0.148963659, -0.918328647, -1.62791373)
 # (2**r - 1) / r for |r| <= 1/2
 _EXP2 = (0.00132647269, 0.00967151266, 0.0555073374, 0.240222421, 0.693146978)
+# The function of `_EXP` by its series, for where no 1 is added to it.
+_EXPM1 = tuple(1 / math.factorial(k) for k in range(8, 1, -1))
+# erfc(x) * exp(x**2) / t, in t - 1/2, for t = 2 / (2 + x) and 0 <= x <= 10.2
+_ERFC = (
+    *(0.012930923, -0.0682018455, 0.0462011916, 0.0975038424, -0.102932179),
+    *(-0.172033673, 0.145742162, 0.558943333, 0.687160946, 0.510791356),
+)
 
 # Few bits, so that a small multiple of it is exact.
 _LOG_2_HIGH = 0.693359375
@@ -46,8 +54,12 @@ def apply(name: str, operands: Sequence[Register], has_scalef: bool) -> Register
     if x.kind == "float" and operands[0].lanes > 1:
         if name in ("sin", "cos"):
             return trigonometry.sine(x, int(name == "cos"), lambda: _by_libm(name, operands))
-        if name == "atan2":
-            return trigonometry.angle(*operands)
+        if name == "tan":
+            return apply("sin", operands, has_scalef) / apply("cos", operands, has_scalef)
+        if name in ("atan2", "hypot", "fmod"):
+            return {"atan2": trigonometry.angle, "hypot": _hypot, "fmod": _fmod}[name](*operands)
+        if name in _OF_VECTORS:
+            return _OF_VECTORS[name](x, has_scalef)
     return _by_libm(name, operands)
 
 
@@ -85,10 +97,13 @@ def at_most(x: Register, bound: float | Register) -> Register:
 
 
 def exp(x: Register, has_scalef: bool) -> Register:
-    f = x.function
-    shifted, power, rest = _reduced(at_most(at_least(x, -104.0), 89.0))
+    return _scaled_exp(*_reduced(at_most(at_least(x, -104.0), 89.0)), has_scalef)
+
+
+def _scaled_exp(shifted: Register, power: Register, rest: Register, has_scalef: bool) -> Register:
+    f = rest.function
     mantissa = f.fma(polynomial(rest, (*_EXP, 1.0)), rest, 1.0)
-    if has_scalef and x.lanes % 16 == 0:
+    if has_scalef and rest.lanes % 16 == 0:
         return _scalef(mantissa, power)
     # Two factors, since the power alone may not be a normal float where the result is one.
     whole = shifted.convert("bitcast", "i32") - 0x4B400000
@@ -139,6 +154,13 @@ def _scalef(mantissa: Register, power: Register) -> Register:
 
 
 def _log(x: Register, _: bool) -> Register:
+    f, (power, rest) = x.function, _near_one(x)
+    small = f.fma(polynomial(rest, (*_LOG, -0.5)), rest * rest, power * _LOG_2_LOW)
+    return _at_ends_of_log(x, lambda: f.fma(power, _LOG_2_HIGH, rest + small))
+
+
+def _near_one(x: Register) -> tuple[Register, Register]:
+    """`x` is `2**power * (1 + rest)`."""
     f = x.function
     tiny = x < 2.0**-126
     bits = f.select(tiny, x * 2.0**24, x).convert("bitcast", "i32")
@@ -146,9 +168,12 @@ def _log(x: Register, _: bool) -> Register:
     exponent = f.binary("ashr", bits - root_half, 23)
     rest = (bits - f.binary("shl", exponent, 23)).convert("bitcast", "float") - 1.0
     power = exponent.convert("sitofp", "float")
-    power = f.select(tiny, power - 24.0, power)
-    small = f.fma(polynomial(rest, (*_LOG, -0.5)), rest * rest, power * _LOG_2_LOW)
-    result = f.select(x < math.inf, f.fma(power, _LOG_2_HIGH, rest + small), x)
+    return f.select(tiny, power - 24.0, power), rest
+
+
+def _at_ends_of_log(x: Register, logarithm: Callable[[], Register]) -> Register:
+    f = x.function
+    result = f.select(x < math.inf, logarithm(), x)
     return f.select(x < 0.0, math.nan, f.select(x.equals(0.0), -math.inf, result))
 
 
@@ -178,6 +203,88 @@ def _one_less_erfc(size: Register, logarithm: Sequence[float]) -> Register:
     rest = f.fma(ratio, size, (_ROUNDER + 127) - shifted)
     return f.fma(polynomial(rest, [-each for each in (*_EXP2, 1.0)]), _as_exponent(shifted), 1.0)
 
+
+def _exp2(x: Register, has_scalef: bool) -> Register:
+    x = at_most(at_least(x, -151.0), 129.0)
+    shifted = x + _ROUNDER
+    power = shifted - _ROUNDER
+    return _scaled_exp(shifted, power, (x - power) * math.log(2), has_scalef)
+
+
+def _expm1(x: Register, _: bool) -> Register:
+    f = x.function
+    shifted, power, rest = _reduced(at_most(at_least(x, -30.0), 89.0), bias=126)
+    # Half the power of two is a float even where the power is not.
+    near, half = f.fma(polynomial(rest, _EXPM1), rest * rest, rest), _as_exponent(shifted)
+    return f.intrinsic("copysign", f.select(power.equals(0.0), near, f.fma(half, near, half - 0.5) * 2.0), x)
+
+
+def _log_to_base(base: int, x: Register, _: bool) -> Register:
+    """It ends in float64, so that a power of the base gives a whole number."""
+    power, rest = _near_one(x)
+    small = polynomial(rest, (*_LOG, -0.5)) * (rest * rest)
+    power, rest, small = (each.convert("fpext", "double") for each in (power, rest, small))
+    wide = x.function.fma(power, math.log(2, base), (rest + small) * (1 / math.log(base)))
+    return _at_ends_of_log(x, lambda: wide.convert("fptrunc", "float"))
+
+
+def _log1p(x: Register, has_scalef: bool) -> Register:
+    """The logarithm of the rounded sum, and the first order of what the rounding lost."""
+    f, total = x.function, x + 1.0
+    lost = f.select((total > 0.0) & (total < 2.0**24), (x - (total - 1.0)) / total, 0.0)
+    return f.intrinsic("copysign", _log(total, has_scalef) + lost, x)
+
+
+def _atanh(x: Register, has_scalef: bool) -> Register:
+    size = x.function.intrinsic("fabs", x)
+    return x.function.intrinsic("copysign", _log1p((size + size) / (1.0 - size), has_scalef) * 0.5, x)
+
+
+def _erfc(x: Register, has_scalef: bool) -> Register:
+    f = x.function
+    size = at_most(f.intrinsic("fabs", x), 10.2)
+    share, square = f.binary("fdiv", 2.0, size + 2.0), size * size
+    scale = polynomial(share - 0.5, _ERFC) * share
+    # What the square loses to rounding would grow in the exponential.
+    tail = f.fma(f.fma(0.0 - size, size, square), scale, scale) * exp(0.0 - square, has_scalef)
+    return f.select(size < 0.5, 1.0 - _erf(x, has_scalef), f.select(x < 0.0, 2.0 - tail, tail))
+
+
+def _other_side(x: Register) -> Register:
+    """Of a right triangle whose hypotenuse is 1."""
+    return x.function.intrinsic("sqrt", x.function.fma(0.0 - x, x, 1.0))
+
+
+def _hypot(a: Register, b: Register) -> Register:
+    f, (p, q) = a.function, (each.convert("fpext", "double") for each in (a, b))
+    is_infinite = f.intrinsic("fabs", a).equals(math.inf) | f.intrinsic("fabs", b).equals(math.inf)
+    return f.select(is_infinite, math.inf, f.intrinsic("sqrt", f.fma(p, p, q * q)).convert("fptrunc", "float"))
+
+
+def _fmod(a: Register, b: Register) -> Register:
+    """Exact in float64, where the quotient is too short to be rounded up to a whole number."""
+    f, (p, q) = a.function, (each.convert("fpext", "double") for each in (a, b))
+    quotient = f.intrinsic("trunc", p / q)
+    result = f.variable(f.intrinsic("copysign", f.fma(0.0 - quotient, q, p).convert("fptrunc", "float"), a))
+    is_hard = ~((f.intrinsic("fabs", quotient) < 2.0**26) & (f.intrinsic("fabs", b) < math.inf))
+    with f.when(f.call(f"llvm.vector.reduce.or.{is_hard.mangled}", [is_hard], "i1")):
+        result.set(_by_libm("fmod", [a, b]))
+    return result.get()
+
+
+# For vectors alone: libm is as fast for one element.
+_OF_VECTORS: dict[str, Callable[[Register, bool], Register]] = {
+    "exp2": _exp2,
+    "expm1": _expm1,
+    "log2": functools.partial(_log_to_base, 2),
+    "log10": functools.partial(_log_to_base, 10),
+    "log1p": _log1p,
+    "atanh": _atanh,
+    "erfc": _erfc,
+    "atan": lambda x, _: trigonometry.angle(x, x.function.like(1.0, x.kind, x.lanes)),
+    "asin": lambda x, _: trigonometry.angle(x, _other_side(x)),
+    "acos": lambda x, _: trigonometry.angle(_other_side(x), x),
+}
 
 POLYNOMIALS = {
     "exp": exp,

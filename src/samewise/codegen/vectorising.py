@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from samewise.codegen.maths import POLYNOMIALS
 from samewise.ir import numbers, sizes
+from samewise.ir.bounds import never_negative
 from samewise.ir.evaluation import Evaluator
-from samewise.ir.expr import Expr, Term, variables_of, varies
+from samewise.ir.expr import Expr, Term, lowest, variables_of, varies
 from samewise.ir.layout import linear_in, stride_along
 from samewise.ir.rewriting import walk
 
@@ -54,6 +55,33 @@ def _offsets_of_division(term: Expr, lane: Expr, count: int) -> list[int] | None
     return [divide(shift + k, divisor) - divide(shift, divisor) for k in range(count)] if repeats else None
 
 
+def _steps(index: Term, lane: Expr) -> tuple[float, float]:
+    """The least and the most that an index moves for a step of `lane`."""
+    if lane not in variables_of(index) or index is lane:
+        return (1, 1) if index is lane else (0, 0)
+    if index.op == "sum":
+        ends = [sorted(c * end for end in _steps(term, lane)) for term, c in sizes.terms(index)[0].items()]
+        return sum(least for least, _ in ends), sum(most for _, most in ends)
+    if index.op in ("minimum", "maximum"):
+        ends = [list(_steps(arg, lane)) for arg in index.args]
+        return min(least for least, _ in ends), max(most for _, most in ends)
+    if index.op == "mod" and _steps(index.args[0], lane) == (1, 1) and lowest(index.args[1]) >= 0:
+        return -math.inf, math.inf if varies(index.args[1]) else 1
+    if index.op == "select" and index.args[0].op == "nonnegative":
+        # It wraps around, if the condition changes once and the index then falls back.
+        direction = _steps(index.args[0].args[0], lane)
+        later, earlier = index.args[1:] if direction == (1, 1) else index.args[:0:-1]
+        falls = all(never_negative(a - b) for a in _branches(earlier) for b in _branches(later))
+        if direction in ((1, 1), (-1, -1)) and falls:
+            return -math.inf, max(_steps(earlier, lane)[1], _steps(later, lane)[1])
+    return -math.inf, math.inf
+
+
+def _branches(index: Term) -> list[Term]:
+    is_choice = isinstance(index, Expr) and index.op == "select"
+    return [each for arg in index.args[1:] for each in _branches(arg)] if is_choice else [index]
+
+
 class LaneChooser:
     """Estimates cycles, in terms whose loads are flattened. A store counts as a load of its address."""
 
@@ -83,6 +111,14 @@ class LaneChooser:
     def count(self, term: Term) -> int:
         return math.prod(likely(each.extent, self._hint) for each in variables_of(term))
 
+    def is_mostly_in_a_row(self, address: Term, lane: Expr) -> bool:
+        """Whether it moves by one element for most steps of `lane` and by less for the rest, as at a reflected edge.
+
+        A vector's elements then lie in a row if its first and last do.
+        """
+        least, most = _steps(address, lane)
+        return least < most == 1 and likely(lane.extent, self._hint) >= 4 * self._lanes
+
     def _share(self, term: Term, lane: Expr | None) -> float:
         """The instructions that one value of `term` takes."""
         if lane is None or lane not in variables_of(term):
@@ -100,6 +136,8 @@ class LaneChooser:
                 cost = 1
             elif window and is_whole_load and likely(lane.extent, self._hint) >= self._lanes:
                 cost = _WINDOW
+            elif is_whole_load and self.is_mostly_in_a_row(address, lane):
+                cost = 2 * _WINDOW
         return self.count(term) * self._share(term, lane) * cost
 
     def _cost(self, terms: Sequence[Term], lane: Expr | None, reduction: Expr | None = None) -> float:

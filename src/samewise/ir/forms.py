@@ -13,7 +13,7 @@ from samewise.ir import sizes
 from samewise.ir.dtypes import FLOAT32, FLOAT64
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Shape, Term, varies
-from samewise.ir.graph import Node
+from samewise.ir.graph import Contraction, Node
 from samewise.ir.layout import Orders
 from samewise.ir.rewriting import rebuild, transform, walk
 from samewise.ir.scalars import cast
@@ -32,7 +32,8 @@ class Form:
         self._first_number: dict[Expr, int] = {}
         self._positions: dict[Term, tuple[int, int]] = {}
         self._parts: list[Hashable] = []
-        names = [field.name for field in dataclasses.fields(node) if field.name != "origins"]
+        sources = ("origins", "step") if isinstance(node, Contraction) else ("origins",)
+        names = [field.name for field in dataclasses.fields(node) if field.name not in sources]
         fixed = [self._encoded(getattr(node, name), False) for name in names if name not in node.FORMULAS]
         formulas = [self._encoded(getattr(node, name), True) for name in node.FORMULAS]
         self.key: tuple[Any, ...] = (type(node), *fixed, *formulas, *self._parts)

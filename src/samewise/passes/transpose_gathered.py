@@ -14,7 +14,7 @@ from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term, axes, variables_of
 from samewise.ir.graph import Compute, Graph, Node, Update
 from samewise.ir.layout import Orders, order_of
-from samewise.ir.rewriting import replace_loads
+from samewise.ir.rewriting import replace_loads, walk
 
 # Fewer channels do not fill a vector. The copy gathers each element once, and so pays from a few reads of each on.
 _FEWEST_CHANNELS, _FEWEST_READS = 16, 3
@@ -52,11 +52,19 @@ def _worth_transposing(node: Node, orders: Orders, hint: Evaluator) -> list[tupl
         if tensor in node.outputs or len(indices) < 3:
             continue
         *outer, innermost = order_of(tensor, orders)
-        if not isinstance(indices[innermost], Expr) or not indices[innermost].reads:
+        if not isinstance(place := indices[innermost], Expr) or not (place.reads or _is_resampled(place)):
             continue
         for axis in outer:
             index, others = indices[axis], (each.args[0], *indices[:axis], *indices[axis + 1 :])
             is_plain = isinstance(index, Expr) and index.op == "variable" and count(index.extent) >= _FEWEST_CHANNELS
             if is_plain and not any(index in variables_of(other) for other in others):
-                reads[tensor, axis] += count(*(variable.extent for variable in each.variables))
+                # No processor gathers elements of under 32 bits, and a filter's taps each cost their own place.
+                weight = 2 if tensor.dtype.bits < 32 or not place.reads else 1
+                reads[tensor, axis] += weight * count(*(variable.extent for variable in each.variables))
     return [(tensor, axis) for (tensor, axis), n in reads.items() if n >= _FEWEST_READS * count(*tensor.shape)]
+
+
+def _is_resampled(index: Expr) -> bool:
+    """Whether it is a tap of a reduction, around a place that is computed in floats."""
+    is_tap = any(isinstance(each.detail, int) and each.detail < 0 for each in index.variables)
+    return is_tap and any(each.dtype.is_float for each in walk([index], lambda each: bool(each.variables)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from samewise.codegen.kernel import Context, Kernel
 from samewise.codegen.reuse import reusing
 from samewise.cpu.kernels.attention import attention_kernel
+from samewise.cpu.kernels.blocked import blocked_kernel
 from samewise.cpu.kernels.decoding import pieces_kernel
 from samewise.cpu.kernels.depthwise import depthwise_kernel
 from samewise.cpu.kernels.fourier import fourier_kernel
@@ -12,13 +13,16 @@ from samewise.cpu.kernels.fourier_tables import fourier_table_kernel
 from samewise.cpu.kernels.integer_product import integer_product_kernel
 from samewise.cpu.kernels.loops import compute_kernels, concatenation_kernels, update_kernels
 from samewise.cpu.kernels.product import product_kernel
+from samewise.cpu.kernels.radix import ranked_kernel
 from samewise.cpu.kernels.scans import scan_kernel
 from samewise.cpu.kernels.set_bits import set_bits_kernel
 from samewise.cpu.kernels.sorting import sort_kernel
 from samewise.cpu.kernels.winograd import winograd_kernel
+from samewise.ir.blocked import Blocked
 from samewise.ir.decoding import AttentionPieces
 from samewise.ir.fourier import Fourier, FourierTable
 from samewise.ir.graph import Attention, Compute, Concatenation, Node, SetBits, Sort, Update
+from samewise.ir.ranking import Ranked
 from samewise.ir.scans import Scan
 from samewise.ir.tiled import Depthwise, IntegerProduct, Product, Winograd
 
@@ -32,12 +36,16 @@ def kernels_for(node: Node, context: Context) -> list[Kernel]:
 
 def _anew(node: Node, context: Context) -> list[Kernel]:
     match node:
+        case Blocked():
+            return [blocked_kernel(node, context)]
         case Compute():
             return compute_kernels(node, context)
         case SetBits():
             return [set_bits_kernel(node, context)]
         case Update():
             return update_kernels(node, context)
+        case Ranked():
+            return [ranked_kernel(node, context)]
         case Scan():
             return [scan_kernel(node, context)]
         case Sort():

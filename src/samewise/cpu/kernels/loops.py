@@ -10,17 +10,22 @@ from samewise.codegen.emitter import Emitter, Lanes
 from samewise.codegen.kernel import Context, Frame, Kernel
 from samewise.codegen.vectorising import likely
 from samewise.cpu.kernels.recurrence import recurrence_kernel
+from samewise.cpu.kernels.rows import steps_by_rows
 from samewise.cpu.kernels.transposing import transposing_kernel
 from samewise.ir import sizes
+from samewise.ir.bounds import never_negative
 from samewise.ir.elements import Tensor, masked
+from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term, axes, variable, variables_of
 from samewise.ir.graph import Compute, Concatenation, Node, Overwrite, Piece, Update
-from samewise.ir.layout import merge_axes, order_of
+from samewise.ir.layout import linear_in, merge_axes, order_of, stride_along
 from samewise.ir.rewriting import loads, reductions, substitute, walk
 
 # The elements of one task, where the innermost axis is long and each is cheap: enough to hide its set-up.
 _BLOCK = 2048
 _MOST_PIECES = 64
+# From this many elements on, a kernel for each piece pays even where the borders differ from call to call.
+_LARGE = 1 << 15
 
 
 def compute_kernels(node: Compute, context: Context) -> list[Kernel]:
@@ -61,7 +66,7 @@ def update_kernels(node: Update, context: Context) -> list[Kernel]:
 
 
 def _fill(node: Node, output: Tensor, body: Term, context: Context) -> list[Kernel]:
-    return _fill_pieces(node, output, _pieces(axes(output.shape), body), context)
+    return _fill_pieces(node, output, _pieces(axes(output.shape), body, context.hint), context)
 
 
 def _fill_pieces(node: Node, output: Tensor, pieces: Iterable[Piece], context: Context) -> list[Kernel]:
@@ -79,20 +84,25 @@ def _fill_pieces(node: Node, output: Tensor, pieces: Iterable[Piece], context: C
     return kernels
 
 
-def _pieces(variables: Shape, body: Term) -> Iterator[Piece]:
+def _pieces(variables: Shape, body: Term, hint: Evaluator) -> Iterator[Piece]:
     """Cuts a concatenation where it changes from one source to the next, so that no piece needs a mask."""
-    cuts: dict[Expr, set[int]] = {}
-    for node in walk(each.args[0] for each in loads(body)):
-        if node.op == "nonnegative":
-            parts, constant = sizes.terms(node.args[0])
-            (axis, sign), *others = parts.items()
-            if not others and axis in variables and isinstance(axis.extent, int):
-                cuts.setdefault(axis, {0, axis.extent}).add(-constant if sign > 0 else constant + 1)
-    along = max(cuts, key=lambda each: len(cuts[each]), default=None)
-    if along is None or len(cuts[along]) > _MOST_PIECES or reductions(body):
+    cuts: dict[Expr, set[Term]] = {}
+    sources, size = loads(body), math.prod(hint(each.extent) for each in variables if isinstance(each, Expr))
+    is_large_join = size >= _LARGE and len({each.args[0] for each in sources} - {True}) > 1
+    for node in walk(each.args[0] for each in sources):
+        if node.op == "nonnegative" and len(node.variables) == 1 and not node.reads:
+            (axis,) = node.variables
+            start, sign, rest = linear_in(node.args[0], axis)
+            is_fixed = isinstance(start, int) and isinstance(axis.extent, int)
+            if axis in variables and sign in (1, -1) and rest == 0 and (is_fixed or is_large_join):
+                cuts.setdefault(axis, {0, axis.extent}).add(-start if sign > 0 else start + 1)
+    borders = {axis: sorted(each, key=hint) for axis, each in cuts.items() if len(each) <= _MOST_PIECES}
+    ordered = [axis for axis in borders if _spans(borders[axis], axis.extent)]
+    along = max(ordered, key=lambda each: len(borders[each]), default=None)
+    if along is None or reductions(body):
         yield Piece(variables, variables, body)
         return
-    for start, end in itertools.pairwise(sorted(cuts[along])):
+    for start, end in itertools.pairwise(borders[along]):
         within = variable(end - start)
         indices = tuple(start + within if each is along else each for each in variables)
         yield Piece(
@@ -100,6 +110,12 @@ def _pieces(variables: Shape, body: Term) -> Iterator[Piece]:
             tuple(within if each is along else each for each in variables),
             substitute(body, {along: start + within}),
         )
+
+
+def _spans(borders: Sequence[Term], extent: Term) -> bool:
+    """Whether they rise from 0 to `extent` at every size."""
+    rises = all(never_negative(later - earlier) for earlier, later in itertools.pairwise(borders))
+    return rises and (borders[0], borders[-1]) == (0, extent)
 
 
 def _split_for_hoisting(variables: list[Expr], body: Term) -> tuple[list[Expr], list[Expr]]:
@@ -125,6 +141,9 @@ class _Nest:
         cost, lane = emit.chooser.best(candidates, self.terms[1:], self.terms[0])
         heavy = [each for each in reductions(*self.terms) if lane is None or lane in each.variables]
         count = self._lane_count(lane, bool(heavy))
+        if ordered and lane in outer and not heavy and stride_along(self.terms[0], lane) == 1:
+            self.tasks = steps_by_rows(emit, self.output, self.terms, [v for v in outer if v is not lane], inner, lane)
+            return self._cycles(cost, [*outer, *inner])
         # The axis that is cut into blocks, to make more tasks of it.
         cut = lane if lane in outer else outer[-1] if outer and not inner and not heavy else None
         block = count if heavy or inner else _BLOCK
@@ -178,6 +197,8 @@ class _Nest:
         if lane is None:
             return 1
         extent = likely(lane.extent, self.frame.context.hint)
+        if not has_loop and any(self.emitter.chooser.is_mostly_in_a_row(x.args[1], lane) for x in loads(*self.terms)):
+            return 2 * lanes  # Such a load has a test for each vector.
         return lanes * next((n for n in (4, 2) if has_loop and extent >= n * lanes), 1)
 
     def _cycles(self, likely_cost: float, variables: Sequence[Expr]) -> Term:

@@ -7,14 +7,16 @@ an image's colours.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 
-from samewise.codegen.builder import Register
-from samewise.codegen.emitter import Emitter
+from samewise.codegen.builder import Operand, Register
+from samewise.codegen.emitter import Emitter, Lanes
 from samewise.codegen.instructions import stored_kind
 from samewise.codegen.kernel import Frame, Kernel
 from samewise.codegen.vectorising import likely
+from samewise.ir.dtypes import BOOL
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, variables_of
 from samewise.ir.graph import Node
@@ -25,6 +27,9 @@ from samewise.ir.rewriting import loads, reductions, substitute
 _TURNING = 8
 # The formula is repeated for each line of a strip. Its length hides the set-up of a task.
 _WIDEST_STRIP, _STRIP_LENGTH = 4, 512
+# Every target interleaves the narrow elements of two vectors of this width in one instruction.
+_NARROW_BITS = 128
+_LONG = 128
 
 
 def transposing_kernel(
@@ -32,10 +37,17 @@ def transposing_kernel(
 ) -> Kernel | None:
     """None where a plain nest is as good, and `frame` is then untouched."""
     emit, f, side = Emitter(frame), frame.function, frame.target.lanes
-    if output.dtype.bits != 32 or len(variables) < 2 or stride_along(address, variables[-1]) != 1 or reductions(value):
+    is_narrow = output.dtype.bits < 32 and output.dtype is not BOOL
+    if (
+        (output.dtype.bits != 32 and not is_narrow)
+        or len(variables) < 2
+        or stride_along(address, variables[-1]) != 1
+        or reductions(value)
+    ):
         return None
-    if _suits_strips(variables, address, value, frame):
+    if not is_narrow and _suits_strips(variables, address, value, frame):
         return _strips(frame, node, output, variables, address, value)
+    side = _NARROW_BITS // output.dtype.bits if is_narrow else side
     written, (cost, read) = variables[-1], emit.chooser.best(variables, [value], 0)
     if read is None or read is written or written not in variables_of(value):
         return None
@@ -50,16 +62,35 @@ def transposing_kernel(
     outer = [each for each in variables if each not in (read, written)]
     counts = [*(each.extent for each in outer), *((each.extent + side - 1) // side for each in (read, written))]
 
-    with frame.tasks(counts) as (*place, row, column), emit.scope(dict(zip(outer, place, strict=True))):
-        top, left = row * side, column * side
-        height, width = (f.minimum(frame.size(v.extent) - at, side) for v, at in ((read, top), (written, left)))
-        with emit.scope(lanes=emit.vector_at(read, top)):
+    # Masks are slow on most processors, so where whole squares are the rule they have code of their own.
+    has_whole = is_narrow or min(frame.context.hint(each.extent) for each in (read, written)) >= _LONG
+
+    def fill_and_store(top: Register, left: Register, height: Operand, width: Operand) -> None:
+        def lanes(along: Expr, first: Register, count: Operand) -> Lanes:
+            if not has_whole:
+                return emit.vector_at(along, first)
+            return Lanes(along, first, side, f.first_lanes(count, side) if isinstance(count, Register) else None)
+
+        with emit.scope(lanes=lanes(read, top, height)):
             emit.hoist([value])
             with f.loop(0, width) as j, emit.scope({written: left + j}):
                 f.store(f.like(emit(value), kind, side), square.at(j * side, kind))
-        transpose_square(square, side, square, side, side, kind)
-        with emit.scope(lanes=emit.vector_at(written, left)), f.loop(0, height) as i, emit.scope({read: top + i}):
+        if is_narrow:
+            _transpose_narrow(square, side, kind)
+        else:
+            transpose_square(square, side, square, side, side, kind)
+        with emit.scope(lanes=lanes(written, left, width)), f.loop(0, height) as i, emit.scope({read: top + i}):
             emit.store(output, address, f.load(square.at(i * side, kind), kind, side))
+
+    with frame.tasks(counts) as (*place, row, column), emit.scope(dict(zip(outer, place, strict=True))):
+        top, left = row * side, column * side
+        height, width = (f.minimum(frame.size(v.extent) - at, side) for v, at in ((read, top), (written, left)))
+        if has_whole:
+            is_whole = (height + width).equals(2 * side)
+            with f.when(is_whole):
+                fill_and_store(top, left, side, side)
+        with f.when(~is_whole) if has_whole else contextlib.nullcontext():
+            fill_and_store(top, left, height, width)
     cycles = math.prod(each.extent for each in variables) * max(round(64 * cost / elements), 32) // 64
     return frame.finish("transpose", node, math.prod(counts), cycles)
 
@@ -95,6 +126,17 @@ def _strips(frame: Frame, node: Node, output: Tensor, variables: Sequence[Expr],
         end = f.minimum((strip + 1) * _STRIP_LENGTH, frame.size(read.extent))
         emit.sweep(read, strip * _STRIP_LENGTH, end, frame.target.lanes, store_interleaved)
     return frame.finish("transpose", node, math.prod(counts), math.prod(each.extent for each in variables) // 2)
+
+
+def _transpose_narrow(square: Register, side: int, kind: str) -> None:
+    """Each round interleaves the upper half of the lines with the lower."""
+    f, half = square.function, side // 2
+    lines = [f.load(square.at(j * side, kind), kind, side) for j in range(side)]
+    picks = [[start + lane // 2 + lane % 2 * side for lane in range(side)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        lines = [f.shuffle(lines[i // 2], lines[i // 2 + half], picks[i % 2]) for i in range(side)]
+    for k, line in enumerate(lines):
+        f.store(line, square.at(k * side, kind))
 
 
 def transpose_square(source: Register, stride: int, target: Register, target_stride: int, side: int, kind: str) -> None:

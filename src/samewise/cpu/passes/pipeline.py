@@ -9,11 +9,15 @@ from samewise.codegen.targets import Target
 from samewise.cpu.passes.choose_kernels import choose_kernels
 from samewise.ir.graph import Graph
 from samewise.passes import run_passes
+from samewise.passes.block_reductions import block_reductions
 from samewise.passes.choose_layouts import choose_layouts
+from samewise.passes.choose_sorts import choose_sorts
 from samewise.passes.fuse import fuse
 from samewise.passes.fuse_scans import fuse_scans
 from samewise.passes.pack_tables import pack_tables
 from samewise.passes.prune import prune
+from samewise.passes.share_totals import share_totals
+from samewise.passes.spare_packing import spare_packing
 from samewise.passes.split_totals import split_totals
 from samewise.passes.transpose_gathered import transpose_gathered
 from samewise.passes.update_in_place import update_in_place
@@ -23,11 +27,15 @@ def optimise(graph: Graph, target: Target, inspect: Callable[[str, Graph], None]
     """`inspect` sees the graph as it came, and after each pass."""
     passes: dict[str, Callable[[Graph], Graph]] = {
         "prune": prune,
+        "spare_packing": spare_packing,
         "fuse": fuse,
         "pack_tables": pack_tables,
         "split_totals": split_totals,
         "choose_layouts": choose_layouts,
         "transpose_gathered": transpose_gathered,
+        "choose_sorts": choose_sorts,
+        "share_totals": share_totals,
+        "block_reductions": functools.partial(block_reductions, vector_bits=32 * target.lanes),
         "choose_kernels": functools.partial(choose_kernels, target=target),
         "fuse_scans": fuse_scans,
         "prune_again": prune,

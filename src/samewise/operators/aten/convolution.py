@@ -29,6 +29,7 @@ def conv(
     if x.rank < weight.rank:
         return conv(op, x.unsqueezed(0), weight, bias, stride, padding, dilation, groups).selected(0, 0)
     stride, dilation, groups = _each_axis(op, stride, weight), _each_axis(op, dilation, weight), op.pin(groups)
+    weight = _of_fixed_shape(op, weight)
     spans = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
     if isinstance(padding, str):
         before = tuple(span // 2 if padding == "same" else 0 for span in spans)
@@ -66,6 +67,7 @@ def conv_transpose(
         )
     stride, dilation, padding = (_each_axis(op, each, weight) for each in (stride, dilation, padding))
     extra, groups = output_padding * (len(stride) // len(output_padding)), op.pin(groups)
+    weight = _of_fixed_shape(op, weight)
     _check(op, x, weight, bias, weight.shape[1] * groups, weight.shape[0], groups, (*padding, *extra))
     _check_not_empty(op, x)
     geometry = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, extra, strict=True)
@@ -105,6 +107,16 @@ def convolution(
 
 def _each_axis(op: Call, numbers: Shape, weight: Value) -> tuple[int, ...]:
     return tuple(map(op.pin, numbers)) * ((weight.rank - 2) // len(numbers))
+
+
+def _of_fixed_shape(op: Call, weight: Value) -> Value:
+    """The tuned kernels need to know the shape of a weight, which seldom changes even if the weight is an input."""
+    shape = tuple(map(op.hint, weight.shape))
+    if shape == weight.shape or weight.dtype.computed_as is not FLOAT32 or 0 in shape or op.step.raised:
+        return weight
+    if op.builder.general or not op.assume(all_of(*map(equal, weight.shape, shape))):
+        return weight
+    return weight.view(shape, tuple)
 
 
 def _check(
@@ -193,7 +205,11 @@ def _spread(
     inputs, outputs, kernel = weight.shape[0] // groups, weight.shape[1], weight.shape[2:]
     if _is_tiled(x, weight, shape[1]) and all(d == 1 for d in dilation):
         is_even = all(k % s == 0 for k, s in zip(kernel, stride, strict=True))
-        if is_even or not op.builder.general:
+        is_constant = weight.storage.contents.tensor in op.builder.constants
+        if (is_even and is_constant) or not op.builder.general:
+            if not is_constant:
+                # The phases meet zeros around the input, which would turn an infinite weight into NaN.
+                op.assume_all(weight.shape, lambda *indices: is_finite(weight.read(indices)))
             if not is_even:
                 # The missing taps become zeros, which would turn an infinity into NaN where eager has none.
                 op.assume_all(x.shape, lambda *indices: is_finite(x.read(indices)))

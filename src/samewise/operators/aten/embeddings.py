@@ -96,10 +96,12 @@ def embedding_bag(
         # Eager writes to bag -1 here, and may crash.
         op.require(any_of(bags > 0, equal(count, 0)), "has {} ids and no bag to put them in", count)
     numbers = _bag_numbers(op, offsets, bags, count)
-    positions = checked_positions(op, ids, rows, RuntimeError, needed=bags > 0)
+    has_bags = op.assume(bags > 0) or bags > 0
+    positions = checked_positions(op, ids, rows, RuntimeError, needed=has_bags)
 
     def counts(k: Term) -> Term:
-        return all_of(positions.usable, bags > 0, unequal(ids.read((k,), INT64), cast(padding, INT64)))
+        is_kept = padding == -1 or unequal(ids.read((k,), INT64), cast(padding, INT64))
+        return all_of(positions.usable, has_bags, is_kept)
 
     def tally(current: Value, k: Term) -> tuple[Shape, Term, Term]:
         bag = cast(numbers[k], INDEX)

@@ -176,7 +176,7 @@ def quantile(
     last = rows.shape[-1] - 1
     if not op.guard(last < 2**24):
         raise Unsupported("quantile of more elements than float32 can count")
-    ordered, _ = sorted_rows(op, rows)
+    _, order = sorted_rows(op, rows)
     counts = op.compute(rows.shape[:-1], lambda *row: _numbers(rows, row), INT64)
 
     def element(*i: Term) -> Term:
@@ -186,7 +186,7 @@ def quantile(
             rank = select(counts.read(row, INDEX) <= last, cast(last, x.dtype), rank)
 
         def at(position: Term) -> Term:
-            return ordered[(*row, clamp(cast(position, INDEX), 0, maximum(last, 0)))]
+            return rows[(*row, order.read((*row, clamp(cast(position, INDEX), 0, maximum(last, 0))), INDEX))]
 
         if rounding := {"lower": "floor", "higher": "ceil", "nearest": "rint"}.get(interpolation):
             return at(call(rounding, rank))

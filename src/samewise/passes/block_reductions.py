@@ -1,0 +1,89 @@
+"""Packs one side of each reduction over pairs of rows into panels, so that a tile of results can share its loads.
+
+That serves what is no `MatMul`: products of float64 and of integers, and distances. Needs a fused graph.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+
+from samewise.ir.blocked import Blocked
+from samewise.ir.dtypes import BOOL, INDEX
+from samewise.ir.elements import Tensor, when
+from samewise.ir.evaluation import Evaluator
+from samewise.ir.expr import Expr, Shape, Term, axes
+from samewise.ir.graph import Compute, Graph, Node
+from samewise.ir.rewriting import loads, rebuild, reductions, substitute, transform
+from samewise.passes.constants import constant_tensors
+
+# With less than this along the rows, the columns or the reduction, packing costs more than a tile saves.
+_SHORTEST = 4
+
+
+def block_reductions(graph: Graph, vector_bits: int) -> Graph:
+    blocker = _Blocker(graph, vector_bits)
+    for node in graph.nodes:
+        blocker.nodes.append(blocker.blocked(node) if isinstance(node, Compute) else node)
+    return dataclasses.replace(graph, nodes=tuple(blocker.nodes))
+
+
+class _Blocker:
+    def __init__(self, graph: Graph, vector_bits: int) -> None:
+        self.nodes: list[Node] = []
+        self._hint, self._constants, self._vector_bits = Evaluator(graph.example), constant_tensors(graph), vector_bits
+
+    def blocked(self, node: Compute) -> Compute:
+        totals, variables = reductions(node.body), axes(node.output.shape)
+        if len(totals) != 1 or totals[0].dtype in (BOOL, INDEX) or totals[0].variables != set(variables) - {0}:
+            return node
+        total, sources = totals[0], loads(totals[0])
+        if self._count(*total.detail[1]) < _SHORTEST or loads(*(arg for each in sources for arg in each.args)):
+            return node
+        moving = [k for k in reversed(range(len(variables))) if isinstance(variables[k], Expr)]
+        pairs = [
+            (c, r) for c, r in itertools.permutations(moving, 2) if self._suits(sources, variables[r], variables[c])
+        ]
+        if not pairs:
+            return node
+        column, row = max(pairs, key=lambda pair: self._is_constant(sources, variables[pair[0]]))
+        width = 2 * self._vector_bits // max(total.dtype.bits, 32)
+        packed = {
+            each: self._packed(node, each, total, variables[column], width)
+            for each in sources
+            if variables[column] in each.variables
+        }
+
+        def change(part: Expr, operands: Shape) -> Term:
+            return packed[part] if part in packed else rebuild(part, operands)
+
+        body = transform(node.body, lambda part: part.reads, change)
+        return Blocked(node.output, body, row, column, width, origins=node.origins)
+
+    def _count(self, *variables: Expr) -> int:
+        return math.prod(self._hint(each.extent) for each in variables)
+
+    def _is_constant(self, sources: list[Expr], column: Expr) -> bool:
+        return all(each.detail in self._constants for each in sources if column in each.variables)
+
+    def _suits(self, sources: list[Expr], row: Expr, column: Expr) -> bool:
+        left, right = ([each for each in sources if axis in each.variables] for axis in (row, column))
+        if not left or not right or not set(left).isdisjoint(right):
+            return False
+        # Weights are packed once, so a batch that is small in the example alone is no reason against it.
+        may_grow = self._is_constant(sources, column) and not isinstance(row.extent, int)
+        # A window that slides would be packed once for each of its taps.
+        is_compact = all(self._count(*each.variables) <= self._hint(each.detail.size) for each in right)
+        return is_compact and self._count(column) >= _SHORTEST and (may_grow or self._count(row) >= _SHORTEST)
+
+    def _packed(self, node: Compute, source: Expr, total: Expr, column: Expr, width: int) -> Term:
+        outer = [each for each in axes(node.output.shape) if each in source.variables and each is not column]
+        depths = [each for each in total.detail[1] if each in source.variables]
+        shape = (*(v.extent for v in outer), (column.extent + width - 1) // width, *(v.extent for v in depths), width)
+        *own, lane = axes(shape)
+        position = own.pop(len(outer)) * width + lane
+        element = substitute(source, {**dict(zip([*outer, *depths], own, strict=True)), column: position})
+        panels = Tensor(f"{node.output.name}.panels{len(self.nodes)}", source.dtype, shape)
+        self.nodes.append(Compute(panels, when(position < column.extent, element, 0), origins=node.origins))
+        return panels[(*outer, column // width, *depths, column % width)]

@@ -1,0 +1,123 @@
+"""The loop nests that serve formulas of particular shapes, at sizes on both sides of their vectors and tiles."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from inspecting import kernels_of, kinds_of_kernels
+from sameness import assert_same_as_eager, within
+
+
+@pytest.fixture(autouse=True)
+def _guarded(monkeypatch):
+    monkeypatch.setenv("SAMEWISE_GUARD_PAGES", "1")
+
+
+def pairs(*sizes, dtype=torch.float32):
+    return [((torch.randn(m, k) * 3).to(dtype), (torch.randn(n, k) * 3).to(dtype)) for m, n, k in sizes]
+
+
+SIZES = (9, 20, 7), (1, 1, 1), (6, 16, 300), (100, 3, 5), (0, 4, 4), (4, 0, 4), (3, 33, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64, torch.int8])
+def test_products_of_other_types_are_tiled(dtype):
+    calls = pairs(*SIZES, dtype=dtype)
+    assert "blocked" in kinds_of_kernels(lambda a, b: a @ b.T + 1, *calls[0])
+    assert_same_as_eager(lambda a, b: a @ b.T + 1, *calls, variants=1)
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, float("inf")])
+def test_distances_are_tiled(order):
+    calls = pairs(*SIZES)
+    assert "blocked" in kinds_of_kernels(lambda a, b: torch.cdist(a, b, order), *calls[0])
+    assert_same_as_eager(lambda a, b: torch.cdist(a, b, order), *calls, variants=1)
+
+
+def test_float64_layers_are_tiled_whatever_the_batch_of_the_example():
+    model = nn.Sequential(nn.Conv2d(3, 10, 3, padding=1), nn.ReLU(), nn.Linear(7, 5)).double()
+    calls = [(torch.randn(n, 3, h, 7).double(),) for n, h in ((1, 2), (3, 9), (0, 4))]
+    assert kinds_of_kernels(model, *calls[0]).count("blocked") == 2
+    assert_same_as_eager(model, *calls, variants=1)
+
+
+def test_few_rows_times_a_large_input_packs_the_rows():
+    calls = pairs((5, 200, 40), (1, 70, 9), (30, 2, 3), (0, 9, 9))
+    *packing, product = kernels_of(lambda a, b: a @ b.T, *calls[0], target="avx2")
+    assert product.kind == "product"
+    assert {tensor.name for kernel in packing for tensor in kernel.node.inputs} == {"a"}
+    assert_same_as_eager(lambda a, b: ((a @ b.T).relu(), b @ a[0]), *calls, variants=1)
+
+
+@pytest.mark.parametrize("convolve", [F.conv2d, F.conv_transpose2d])
+def test_a_weight_that_is_an_input_gets_a_tuned_kernel_and_may_change_its_shape(convolve):
+    calls = [(torch.randn(2, c, h, 9), torch.randn(c, c, k, k)) for c, h, k in ((8, 6, 3), (8, 11, 3), (5, 6, 2))]
+    assert "product" in kinds_of_kernels(convolve, *calls[0])
+    assert_same_as_eager(convolve, *calls, (calls[0][0], calls[2][1]), variants=1)
+
+
+def test_threads_share_a_total():
+    def model(x):
+        return x.sum(), x.t().double().var(), (x * x[0]).mean(), x.argmax(), (x > 4).any(), x / x.abs().max()
+
+    calls = [(torch.randn(shape),) for shape in ((130, 300), (2, 3), (1, 8192), (3, 8193))]
+    assert kernels_of(torch.sum, torch.randn(5), target="avx2")[0].tasks != 1
+    assert_same_as_eager(model, *calls, variants=1, threads=3, mismatch=within(1e-3))
+
+
+@pytest.mark.parametrize("width", [16, 20, 300])
+def test_rows_are_added_where_their_indices_say(width):
+    table, start = torch.randn(9000, width), torch.randn(7, width)
+
+    def model(ids, offsets):
+        padded = F.embedding_bag(ids % 4, table, offsets, mode="mean", padding_idx=2)
+        return F.embedding_bag(ids, table, offsets, mode="sum"), padded, start.index_add(0, ids % 7, table[ids])
+
+    starts = [0, 3, 3, 40], [0], [0, 1], [0, 1]
+    calls = [(torch.randint(9000, (n,)), torch.tensor(at)) for n, at in zip((50, 0, 2, 9), starts, strict=True)]
+    calls[3][0][4] = -1
+    assert_same_as_eager(model, *calls, variants=1, threads=2)
+
+
+def test_edges_that_reflect_repeat_or_wrap():
+    def model(x):
+        return *(F.pad(x, (5, 19), mode) for mode in ("reflect", "replicate", "circular")), x.roll((1, -9), (1, 2))
+
+    assert_same_as_eager(model, *((torch.randn(2, 3, width),) for width in (90, 20, 64, 257)), variants=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32])
+def test_whole_squares_and_edges_are_transposed(dtype):
+    def model(x):
+        return x.mT.clone(memory_format=torch.contiguous_format)
+
+    calls = [((torch.rand(shape) * 255).to(dtype),) for shape in ((2, 130, 150), (1, 16, 32), (3, 1, 5), (1, 0, 3))]
+    assert kinds_of_kernels(model, *calls[0]) == ["transpose"]
+    assert_same_as_eager(model, *calls, variants=1)
+
+
+def test_bytes_are_transposed_to_be_resized():
+    def model(x):
+        return F.interpolate(x, size=(9, 11), mode="bilinear", antialias=True)
+
+    calls = [(torch.randint(256, (1, 3, h, w), dtype=torch.uint8),) for h, w in ((50, 70), (9, 11), (3, 200))]
+    assert "transpose" in kinds_of_kernels(model, *calls[0])
+    assert_same_as_eager(model, *calls, variants=1)
+
+
+def test_a_few_rows_times_an_input_add_up_its_rows():
+    calls = [(a, b.T.contiguous()) for a, b in pairs((2, 70, 300), (1, 9, 1), (3, 200, 513), (9, 20, 7), (1, 4, 0))]
+    assert "update" in kinds_of_kernels(torch.matmul, *calls[0])
+    assert_same_as_eager(lambda a, b: ((a @ b).relu(), a[0] @ b), *calls, variants=1, mismatch=within(1e-3))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_large_concatenation_is_cut_at_borders_that_vary(axis):
+    def model(*parts):
+        return torch.cat(parts, axis).relu()
+
+    sizes = (200, 1, 100), (0, 5, 0), (1, 0, 9), (3, 3, 3), (0, 0, 0)
+    calls = [[torch.randn(n, 120).movedim(0, axis).contiguous() for n in lengths] for lengths in sizes]
+    assert kinds_of_kernels(model, *calls[0]) == ["loops"] * 3
+    assert_same_as_eager(model, *calls, variants=1)
