@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from samewise.calls.trees import Structure, leaf_names
+from samewise.calls.trees import LEAF, Structure, leaf_names
 
 
 class Effects(NamedTuple):
@@ -44,3 +46,37 @@ def output_names(result: Structure) -> list[str]:
         (f"an argument's {key if isinstance(key, str) else 'item'}" for key in keys), parts.edits.children, strict=True
     )
     return [path for name, part in (*named, ("shared", parts.shared)) for path in leaf_names(part, name)]
+
+
+def is_passenger(node: Structure) -> bool:
+    """Whether it is a list of foreign objects, which does not count among the containers."""
+    return node.cls in (list, tuple) and bool(node.children) and all(each.kind == "opaque" for each in node.children)
+
+
+def replaced_leaves(arguments: Structure, result: Structure) -> dict[int, int]:
+    """For each output that takes the very place of a leaf in one of the caller's containers, that leaf's position."""
+    parts, (positional, keywords) = fields_of(result), arguments.children
+    # The keywords of carried places come last, and are no parameter's.
+    own = (each for name, each in zip(keywords.detail, keywords.children, strict=True) if not name.startswith("<"))
+    containers: list[tuple[Structure, list[int | None]]] = []
+    leaves = itertools.count()
+    for argument in (*positional.children, *own) if parts.edits.children else ():
+        _number(argument, leaves, containers)
+    found, output = {}, len(leaf_names(parts.result)) + len(leaf_names(parts.stored))
+    for (number, _, key), value in zip(parts.edits.detail, parts.edits.children, strict=True):
+        node, positions = containers[number] if number < len(containers) else (LEAF, [])
+        if node.kind in ("dict", "object") and key in node.detail and value.kind == "leaf":
+            found[output] = positions[node.detail.index(key)]
+        elif node.kind == "list" and value.children == node.children == (LEAF,) * len(positions):
+            found.update(enumerate(positions, output))
+        output += len(leaf_names(value))
+    return {output: position for output, position in found.items() if position is not None}
+
+
+def _number(node: Structure, leaves: Iterator[int], containers: list[tuple[Structure, list[int | None]]]) -> int | None:
+    """Gives a leaf's position. Each container is noted, with the positions of those of its children that are leaves."""
+    positions: list[int | None] = []
+    if node.kind in ("list", "dict", "mapping", "object") and not is_passenger(node):
+        containers.append((node, positions))
+    positions += (_number(child, leaves, containers) for child in node.children)
+    return next(leaves) if node.kind == "leaf" else None

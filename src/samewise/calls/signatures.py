@@ -50,6 +50,8 @@ class Invocation(NamedTuple):
     numpy_arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})
     # For a model that follows its original, what ties the call to that.
     binding: Any = None
+    # The lists, dicts and objects among the arguments, if they have been found already.
+    containers: list[Any] | None = None
 
     @property
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -28,6 +28,8 @@ from samewise.capture.symbols import example_of, is_symbolic, is_tensor_or_symbo
 from samewise.capture.whole_shapes import compared_whole, is_whole_shape, with_original_shapes
 from samewise.errors import Unsupported
 
+_PLAIN_VALUES = frozenset((torch.Tensor, int, float, bool))
+
 
 class Uncarried(Exception):
     """The model writes to these places, and must be traced again with them carried."""
@@ -115,9 +117,14 @@ class Carrier:
 
 def apply_effects(effects: Effects, carried: Sequence[Place], containers: Sequence[Any], known: Survey) -> Any:
     """Makes the writes, and returns the result of the call."""
-    result, stored, edits = resolved(effects[:3], known, containers, effects.shared)
+    result, stored, edits, shared = effects
+    if _PLAIN_VALUES.issuperset(map(type, (*stored.values(), *edits.values()))):
+        result = resolved(result, known, containers, shared)
+    else:
+        result, stored, edits = resolved(effects[:3], known, containers, shared)
+    holders = {number: _holders_of(containers[number]) for number in {number for number, _, _ in edits}}
     for (number, position, key), value in edits.items():
-        _holders_of(containers[number])[position].set(key, value)
+        holders[number][position].set(key, value)
     for (position, _), value in stored.items():
         carried[position].holder.set(carried[position].key, value)
     return result

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from samewise.calls.effects import is_passenger
 from samewise.calls.trees import Opaque, Structure, walk
 
 _PACKAGE = Path(__file__).parents[1]
@@ -55,10 +56,6 @@ class Tripwire:
 
 Sequence.register(Tripwire)  # For `match`.
 _TRIPWIRE = Structure("opaque", Tripwire, Opaque(Tripwire()))
-
-
-def is_passenger(node: Structure) -> bool:
-    return node.cls in (list, tuple) and bool(node.children) and all(each.kind == "opaque" for each in node.children)
 
 
 def without_passengers(arguments: Structure) -> Structure:

@@ -264,3 +264,8 @@ def frame_in_dynamo() -> tuple[CodeType, dict[str, Any]] | None:
 def is_transformed() -> bool:
     """Whether `vmap`, `jvp` or their kin are at work, and must see each operator."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_sole_owner(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor lies in its memory. Python's object for the storage counts as a user too."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2 and tensor._use_count() == 1  # type: ignore[attr-defined]

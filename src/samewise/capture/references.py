@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from samewise.calls.effects import Effects
+from samewise.calls.effects import Effects, is_passenger
 from samewise.calls.trees import flatten, is_mutable, slots_of, unflatten, walk
-from samewise.capture.passengers import is_passenger
 from samewise.capture.survey import Survey
 from samewise.capture.symbols import is_symbolic, is_tensor_or_symbolic
 

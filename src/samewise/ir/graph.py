@@ -206,13 +206,19 @@ class Update(Definition):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Overwrite(Update):
-    """An `Update` in the memory of the external `target`, which holds `initial` already.
+class InPlace(Update):
+    """An `Update` in the memory of the external `target`, whose other elements stay as they are."""
+
+    target: Tensor
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Overwrite(InPlace):
+    """It replaces elements that the caller can see, which `initial` loads.
 
     To undo it, store each of `previous` at its flat position in `positions`, where that is not negative.
     """
 
-    target: Tensor
     previous: Tensor
     positions: Tensor
 
@@ -511,11 +517,11 @@ class Graph:
     @property
     def aliases(self) -> dict[Tensor, Tensor]:
         """For each tensor that lies in the memory of an external, that external."""
-        return {node.output: node.target for node in self.nodes if isinstance(node, Overwrite)}
+        return {node.output: node.target for node in self.nodes if isinstance(node, InPlace)}
 
     @property
     def escaping(self) -> list[Tensor]:
-        """The tensors that the caller gets, and those that it needs to undo a write."""
+        """The tensors that the caller gets, which include the logs that undo a write."""
         bases = [result.base if isinstance(result, Alias) else result for result in self.results]
-        bases += [log for node in self.nodes if isinstance(node, Overwrite) for log in node.whole_inputs]
+        bases += [t for node in self.nodes if isinstance(node, InPlace) for t in (node.output, *node.whole_inputs)]
         return list(dict.fromkeys([*(t for t in bases if isinstance(t, Tensor)), *(t for _, t in self.writes)]))

@@ -11,24 +11,23 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from samewise.calls.autocast import autocast_in_force
 from samewise.calls.effects import Effects
-from samewise.calls.signatures import Invocation, Signature, as_tensors, describe, is_array
-from samewise.calls.trees import Structure, unflatten
+from samewise.calls.rooms import compacted
+from samewise.calls.signatures import Invocation, Signature, as_tensors, is_array
+from samewise.calls.trees import unflatten
 from samewise.capture import (
     first_positions,
     generator_states,
-    is_autocast_on,
     set_generator_states,
 )
 from samewise.capture.carrying import Uncarried
 from samewise.capture.functions import COMPUTES_GRADIENTS
 from samewise.capture.holders import Place
-from samewise.capture.passengers import without_passengers
 from samewise.capture.survey import Proxy
 from samewise.errors import DeviceFailure, Unsupported
 from samewise.ir.graph import Failure
 from samewise.model.confirming import Confirmations
+from samewise.model.describing import Describer
 from samewise.model.dispatching import Dispatcher
 from samewise.model.examples import Examples
 from samewise.model.fallbacks import Fallback, Fallbacks, operators_in_pytorch
@@ -71,13 +70,10 @@ class LiveModel(Dispatcher, Proxy):
         super().__init__(engine, fallbacks)
         self.original, self.follower, self.examples = original, Follower(original.model, engine), Examples()
         self._tracer = Tracer(original, self.follower, engine, self.FIXES_NUMBERS)
-        self._default_dtype = torch.get_default_dtype()
-        self._is_deterministic = torch.are_deterministic_algorithms_enabled()
+        self._describer = Describer(original, engine)
         # The own signatures that are traced no more, whatever the model's state.
         self._settled: set[Signature] = set()
         self._refusals: Counter[Signature] = Counter()
-        # The structures of calls whose passengers the model needs.
-        self._looked_at: set[Structure] = set()
         self._may_differentiate = False
         self._confirmations = Confirmations()
         # Those of `_settled` for which only the model's own `forward` runs in PyTorch, and its layers are `_parts`.
@@ -141,17 +137,7 @@ class LiveModel(Dispatcher, Proxy):
         return [*super().all_variants(), *(variant for part in parts for variant in part.all_variants())]
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
-        call = describe(args, kwargs)
-        if call.signature not in self._variants and call.given is not None:
-            structure = without_passengers(call.signature[0])
-            call = call if structure in self._looked_at else call._replace(signature=(structure, call.signature[1]))
-        if len(kwargs) > 1:
-            call = self.original.with_order(call, kwargs)
-        if self.engine.has_gpus and torch.are_deterministic_algorithms_enabled() != self._is_deterministic:
-            call = call.set_apart("the other setting of deterministic algorithms")
-        if torch.get_default_dtype() is not self._default_dtype:
-            call = call.set_apart(f"default {torch.get_default_dtype()}")
-        return call.set_apart(autocast_in_force()) if is_autocast_on() else call
+        return self._describer.describe(args, kwargs)
 
     def is_repeatable(self, call: Invocation) -> bool:
         known = self._variants.get(call.signature, ())
@@ -194,7 +180,7 @@ class LiveModel(Dispatcher, Proxy):
                 return self._dispatch(self._with_passengers(call), stopwatch, may_cut_short)
 
     def _with_passengers(self, own: Invocation) -> Invocation:
-        self._looked_at.add(own.signature[0])
+        self._describer.keep_passengers(own)
         return self.describe(*own.arguments)
 
     def _bound(self, own: Invocation, situation: Situation) -> Invocation:
@@ -281,6 +267,7 @@ class LiveModel(Dispatcher, Proxy):
     def _trace(self, call: Invocation, misses: list[tuple[Variant, Miss]]) -> Variant | None:
         """A new variant, or None if the call must run in PyTorch. Raises what the model raises, or `_Moved`."""
         situation, own, _ = call.binding
+        call, own = compacted(call), compacted(own)
         try:
             with progress(why_compiling(self.original.name, call, misses, self.follower), is_command=False):
                 variant = self._tracer.variant_for(call, self._has_too_many_variants(call))
@@ -307,6 +294,7 @@ class LiveModel(Dispatcher, Proxy):
             situation.variants[call.signature] = (*(each for each in others if each is not replaced), variant)
             situation.families[call.signature] = own.signature
             self.examples.add(own, variant, situation)
+            self._describer.expects_rooms |= variant.program.grows
             return variant
         return None
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from samewise.calls.rooms import compacted
 from samewise.calls.signatures import Invocation, as_tensors, is_array
 from samewise.capture import first_positions, notices_repeats, rehearse
 from samewise.capture.carrying import Carrier
@@ -93,7 +94,9 @@ class Tracer:
         if has_tripwire(call.signature[0]):
             raise NeedsPassengers
         with self._original.entered(to_record=True):
-            return notices_repeats(self._carrier(call), call.signature[0], call.leaves, self._follower.weights.released)
+            return notices_repeats(
+                self._carrier(call), call.signature[0], compacted(call).leaves, self._follower.weights.released
+            )
 
     def _carrier(self, call: Invocation) -> Carrier:
         situation, own, _ = call.binding

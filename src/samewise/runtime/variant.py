@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from samewise.calls.arrays import NUMPY, Arrays, is_conjugate, torch_arrays
-from samewise.calls.effects import Effects
+from samewise.calls.effects import Effects, replaced_leaves
 from samewise.calls.signatures import Signature, overlapping
 from samewise.calls.trees import Structure
 from samewise.errors import DeviceFailure, Unsupported, located
@@ -91,7 +91,8 @@ class Variant:
             self._groups = recording.groups
             graph = self._lower()
         prefixes = functools.partial(prefix_names, recording.trace, recording.weights, recording.fixed)
-        self.program = Program(graph, engine, self.device, functools.cache(prefixes))
+        self._replacements = {} if self.device.is_gpu else _replaced_inputs(recording)
+        self.program = Program(graph, engine, self.device, functools.cache(prefixes), self._replacements)
         self._others: dict[int | None, Program] = {}
         inputs = len(recording.trace.inputs)
         self.state = [e.positions[0] for e in graph.externals if e.positions[0] >= inputs]
@@ -190,7 +191,8 @@ class Variant:
         with self.engine.lock:
             program = self._others.get(stop)
             if program is None:
-                program = self._others[stop] = Program(self._lower(general=True, stop=stop), self.engine, self.device)
+                graph, replacements = self._lower(general=True, stop=stop), self._replacements if stop is None else {}
+                program = self._others[stop] = Program(graph, self.engine, self.device, replacements=replacements)
             return program
 
     def first_failure(self, miss: Miss, inputs: Sequence[Any], arrays: Arrays) -> Miss:
@@ -204,6 +206,17 @@ class Variant:
             except Miss as sooner:
                 return sooner
         return miss
+
+
+def _replaced_inputs(recording: Recording) -> dict[int, int]:
+    if recording.result.cls is not Effects:
+        return {}
+    leaves = replaced_leaves(recording.signature[0], recording.result)
+    return {
+        output: leaf - sum(k < leaf for k in recording.fixed)
+        for output, leaf in leaves.items()
+        if leaf not in recording.fixed
+    }
 
 
 def _returned(graph: Graph, inputs: int) -> list[int]:

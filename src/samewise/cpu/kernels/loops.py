@@ -17,7 +17,7 @@ from samewise.ir.bounds import never_negative
 from samewise.ir.elements import Tensor, masked
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term, axes, variable, variables_of
-from samewise.ir.graph import Compute, Concatenation, Node, Overwrite, Piece, Update
+from samewise.ir.graph import Compute, Concatenation, InPlace, Node, Piece, Update
 from samewise.ir.layout import linear_in, merge_axes, order_of, stride_along
 from samewise.ir.rewriting import loads, reductions, substitute, walk
 
@@ -50,7 +50,7 @@ def update_kernels(node: Update, context: Context) -> list[Kernel]:
         if (v := node.indices[k]) in variables and all(p[k] is v for p in places)
     ]
     apart = list(dict.fromkeys(apart))
-    filling = [] if isinstance(node, Overwrite) else _fill(node, output, node.initial, context)
+    filling = [] if isinstance(node, InPlace) else _fill(node, output, node.initial, context)
     if steps := recurrence_kernel(node, apart, context):
         return [*filling, steps]
     frame = Frame(context)

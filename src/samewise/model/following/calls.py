@@ -58,7 +58,8 @@ def _is_carried_leaf(value: Any) -> bool:
 def edited_containers(binding: Binding, result: Structure) -> list[Any]:
     """The containers that the `Effects` of a variant may refer to. Raises `Unsupported` if its trace cannot hold."""
     args, kwargs = binding.own.arguments
-    containers = containers_in([*args, *(kwargs[name] for name in sorted(kwargs)), *binding.values])
+    given = binding.own.containers or containers_in([*args, *(kwargs[name] for name in sorted(kwargs))])
+    containers = given + containers_in(binding.values) if binding.values else given
     # A trace has a copy of its own for each way to a container.
     if fields_of(result).edits.children and (
         len(set(map(id, containers))) < len(containers)
