@@ -43,6 +43,18 @@ def test_an_angle_is_good_to_a_few_roundings(target):
     assert torch.equal(got.signbit()[~exact.isnan()], exact.signbit()[~exact.isnan()])
 
 
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("name", ["exp", "expm1", "tanh", "log", "log1p"])
+def test_float64_is_within_a_few_roundings_of_eager(name, target):
+    function = getattr(torch, name)
+    every_exponent = (torch.arange(-(2**17), 2**17) * (2**46 - 9973)).view(torch.float64)
+    special = [0.0, -0.0, math.inf, -math.inf, math.nan, 709.78, 709.79, -708.5, -745.1, -745.2, 5e-324, 1, -1]
+    x = torch.cat([torch.tensor(special, dtype=torch.float64), every_exponent, torch.randn(200_000).double() * 3])
+    got, expected = samewise.compile(function, (x[:9],), fallback=False, target=target)(x), function(x)
+    torch.testing.assert_close(got, expected, rtol=3 * 2.0**-52, atol=5e-324, equal_nan=True)
+    assert torch.equal(got.signbit()[~got.isnan()], expected.signbit()[~got.isnan()])
+
+
 def test_powers_of_a_base_have_whole_logarithms_and_are_exact():
     def model(twos, tens):
         return twos.exp2(), twos.exp2().log2(), tens.log10()

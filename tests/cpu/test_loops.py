@@ -35,6 +35,15 @@ def test_distances_are_tiled(order):
     assert_same_as_eager(lambda a, b: torch.cdist(a, b, order), *calls, variants=1)
 
 
+def test_products_are_tiled_beside_and_within_other_reductions():
+    def model(a, b):
+        return a @ b.T + a.sin() @ b.T, (a[:, None] - b).square().sum(2).amin(1)
+
+    calls = pairs((9, 20, 17), *SIZES, dtype=torch.float64)
+    assert kinds_of_kernels(model, *calls[0]).count("blocked") == 3
+    assert_same_as_eager(model, *calls, variants=1)
+
+
 def test_float64_layers_are_tiled_whatever_the_batch_of_the_example():
     model = nn.Sequential(nn.Conv2d(3, 10, 3, padding=1), nn.ReLU(), nn.Linear(7, 5)).double()
     calls = [(torch.randn(n, 3, h, 7).double(),) for n, h in ((1, 2), (3, 9), (0, 4))]
@@ -80,11 +89,12 @@ def test_rows_are_added_where_their_indices_say(width):
     assert_same_as_eager(model, *calls, variants=1, threads=2)
 
 
-def test_edges_that_reflect_repeat_or_wrap():
+@pytest.mark.parametrize("example", [90, 600])
+def test_edges_that_reflect_repeat_or_wrap(example):
     def model(x):
         return *(F.pad(x, (5, 19), mode) for mode in ("reflect", "replicate", "circular")), x.roll((1, -9), (1, 2))
 
-    assert_same_as_eager(model, *((torch.randn(2, 3, width),) for width in (90, 20, 64, 257)), variants=1)
+    assert_same_as_eager(model, *((torch.randn(2, 3, width),) for width in (example, 20, 64, 257)), variants=1)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32])

@@ -41,3 +41,8 @@ def test_initial_state_must_fit():
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_cell(kind):
     assert_same_as_eager(kind(6, 20), *sequences(6, (2,), (1,), (17,)), *sequences(5, (2,)), variants=1)
+
+
+def test_many_rows_share_the_columns_of_the_matrix():
+    calls = [(torch.randn(3, rows, 5),) for rows in (9, 1, 35, 4)]
+    assert_same_as_eager(torch.nn.LSTM(5, 50, bidirectional=True), *calls, variants=1, threads=1)

@@ -1,4 +1,4 @@
-"""Functions of floats. Those that networks spend time in are polynomials in float32; the rest call libm."""
+"""Functions of floats. The common ones are polynomials, some for whole vectors only; the rest call libm."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from samewise.codegen import trigonometry
+from samewise.codegen import doubles, trigonometry
 from samewise.codegen.builder import BYTES, Register
 from samewise.codegen.trigonometry import polynomial
 
@@ -60,6 +60,8 @@ def apply(name: str, operands: Sequence[Register], has_scalef: bool) -> Register
             return {"atan2": trigonometry.angle, "hypot": _hypot, "fmod": _fmod}[name](*operands)
         if name in _OF_VECTORS:
             return _OF_VECTORS[name](x, has_scalef)
+    if x.kind == "double" and x.lanes > 1 and name in doubles.FUNCTIONS:
+        return doubles.FUNCTIONS[name](x)
     return _by_libm(name, operands)
 
 

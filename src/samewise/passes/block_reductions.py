@@ -8,18 +8,21 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Mapping
 
 from samewise.ir.blocked import Blocked
 from samewise.ir.dtypes import BOOL, INDEX
 from samewise.ir.elements import Tensor, when
 from samewise.ir.evaluation import Evaluator
-from samewise.ir.expr import Expr, Shape, Term, axes
+from samewise.ir.expr import Expr, Term, axes
 from samewise.ir.graph import Compute, Graph, Node
 from samewise.ir.rewriting import loads, rebuild, reductions, substitute, transform
 from samewise.passes.constants import constant_tensors
 
 # With less than this along the rows, the columns or the reduction, packing costs more than a tile saves.
 _SHORTEST = 4
+# Computing a shallower one where it is needed costs less than storing it.
+_SHALLOWEST_STORED = 16
 
 
 def block_reductions(graph: Graph, vector_bits: int) -> Graph:
@@ -29,6 +32,15 @@ def block_reductions(graph: Graph, vector_bits: int) -> Graph:
     return dataclasses.replace(graph, nodes=tuple(blocker.nodes))
 
 
+def _in_order(total: Expr) -> list[Expr]:
+    """Its free variables: the node's axes, and then those of the reductions around it."""
+    return sorted(total.variables, key=lambda each: (each.detail < 0, abs(each.detail)))
+
+
+def _replaced(body: Term, parts: Mapping[Expr, Term]) -> Term:
+    return transform(body, lambda each: each.reads, lambda e, args: parts[e] if e in parts else rebuild(e, args))
+
+
 class _Blocker:
     def __init__(self, graph: Graph, vector_bits: int) -> None:
         self.nodes: list[Node] = []
@@ -36,30 +48,45 @@ class _Blocker:
 
     def blocked(self, node: Compute) -> Compute:
         totals, variables = reductions(node.body), axes(node.output.shape)
-        if len(totals) != 1 or totals[0].dtype in (BOOL, INDEX) or totals[0].variables != set(variables) - {0}:
+        if len(totals) != 1 or totals[0].variables != set(variables) - {0}:
+            return self._without_pairs(node, totals)
+        if (pair := self._pair(totals[0])) is None:
             return node
         total, sources = totals[0], loads(totals[0])
-        if self._count(*total.detail[1]) < _SHORTEST or loads(*(arg for each in sources for arg in each.args)):
-            return node
-        moving = [k for k in reversed(range(len(variables))) if isinstance(variables[k], Expr)]
-        pairs = [
-            (c, r) for c, r in itertools.permutations(moving, 2) if self._suits(sources, variables[r], variables[c])
-        ]
-        if not pairs:
-            return node
-        column, row = max(pairs, key=lambda pair: self._is_constant(sources, variables[pair[0]]))
+        column, row = map(variables.index, pair)
         width = 2 * self._vector_bits // max(total.dtype.bits, 32)
         packed = {
             each: self._packed(node, each, total, variables[column], width)
             for each in sources
             if variables[column] in each.variables
         }
+        return Blocked(node.output, _replaced(node.body, packed), row, column, width, origins=node.origins)
 
-        def change(part: Expr, operands: Shape) -> Term:
-            return packed[part] if part in packed else rebuild(part, operands)
+    def _without_pairs(self, node: Compute, totals: list[Expr]) -> Compute:
+        """Gives a node of its own to each deep one that was fused with other reductions, as for the nearest point."""
+        stored: dict[Expr, Term] = {}
+        for total in totals:
+            if (
+                self._count(*total.detail[1]) >= _SHALLOWEST_STORED
+                and not reductions(*total.args)
+                and self._pair(total)
+            ):
+                variables = tuple(_in_order(total))
+                shape = tuple(each.extent for each in variables)
+                tensor = Tensor(f"{node.output.name}.pairs{len(self.nodes)}", total.dtype, shape, total.low, total.high)
+                body = substitute(total, dict(zip(variables, axes(shape), strict=True)))
+                self.nodes.append(self.blocked(Compute(tensor, body, origins=node.origins)))
+                stored[total] = tensor[variables]
+        return node.rewritten(lambda body: _replaced(body, stored)) if stored else node
 
-        body = transform(node.body, lambda part: part.reads, change)
-        return Blocked(node.output, body, row, column, width, origins=node.origins)
+    def _pair(self, total: Expr) -> tuple[Expr, Expr] | None:
+        """The variables for the columns and for the rows of a tile."""
+        sources = loads(total)
+        is_indirect = bool(loads(*(arg for each in sources for arg in each.args)))
+        if total.dtype in (BOOL, INDEX) or is_indirect or self._count(*total.detail[1]) < _SHORTEST:
+            return None
+        pairs = [(c, r) for c, r in itertools.permutations(_in_order(total)[::-1], 2) if self._suits(sources, r, c)]
+        return max(pairs, key=lambda pair: self._is_constant(sources, pair[0]), default=None)
 
     def _count(self, *variables: Expr) -> int:
         return math.prod(self._hint(each.extent) for each in variables)

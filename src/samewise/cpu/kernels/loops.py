@@ -198,7 +198,8 @@ class _Nest:
             return 1
         extent = likely(lane.extent, self.frame.context.hint)
         if not has_loop and any(self.emitter.chooser.is_mostly_in_a_row(x.args[1], lane) for x in loads(*self.terms)):
-            return 2 * lanes  # Such a load has a test for each vector.
+            # Such a load has a test for each vector, and a gather for the vectors at the edges.
+            return lanes * (4 if extent >= 32 * lanes else 2)
         return lanes * next((n for n in (4, 2) if has_loop and extent >= n * lanes), 1)
 
     def _cycles(self, likely_cost: float, variables: Sequence[Expr]) -> Term:

@@ -14,12 +14,17 @@ from samewise.codegen.emitter import Emitter
 from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
 from samewise.cpu.kernels.tiles import Accumulators, by_height, even_part
 from samewise.ir.dtypes import FLOAT32
-from samewise.ir.expr import Expr, Term, axes, variables_of
+from samewise.ir.expr import Expr, Term, axes, highest, variables_of
 from samewise.ir.graph import Update
 from samewise.ir.layout import linear_in, stride_along
-from samewise.ir.rewriting import loads, rebuild, reductions, transform
+from samewise.ir.rewriting import loads, rebuild, reductions, substitute, transform
 from samewise.ir.scalars import clamp
 from samewise.ir.tiled import SUM
+
+# The tiles of one task, all but the first of which find their columns of the matrix in the core's own cache.
+_MOST_TILES = 4
+_MOST_PHASES = 5
+_ROWS_AHEAD = 12
 
 
 def recurrence_kernel(node: Update, apart: Sequence[Expr], context: Context) -> Kernel | None:
@@ -67,16 +72,19 @@ class _Generator:
         self.epilogue, self.address = epilogue, frame.address(node.output, node.indices)
         self.outer = [each for each in apart if each is not row]
         self.ordered = [each for each in axes(node.extents)[:-1] if variables_of(each) and each not in apart]
-        # Four vectors hide the latency of a single row. The sums, those and one broadcast must fit the registers.
-        self.lanes, self.vectors = frame.target.lanes, 4
-        self.height = min((frame.target.registers - self.vectors - 1) // self.vectors, 6)
+        # Four vectors hide the latency of a single row. The sums, those and one broadcast must fit the registers, so
+        # with few registers several rows do better with three.
+        self.lanes, registers = frame.target.lanes, frame.target.registers
+        self.has_many_rows = frame.context.hint(row.extent) > 2
+        self.vectors = 3 if registers <= 16 and self.has_many_rows else 4
+        self.height = min((registers - self.vectors - 1) // self.vectors, 6)
         self.width = self.lanes * self.vectors
         self.kept = self.f.stack(4 * self.height * self.width)
 
     def kernel(self) -> Kernel:
         frame, f, rows = self.frame, self.f, self.row.extent
         others = math.prod(each.extent for each in self.outer)
-        block = even_part(rows, clamp(rows * others // THREADS, 1, self.height))
+        block = even_part(rows, clamp(rows * others // THREADS, 1, _MOST_TILES * self.height))
         counts = [*(each.extent for each in self.outer), (rows + block - 1) // block]
         with frame.tasks(counts) as (*outer, number), self.emit.scope(dict(zip(self.outer, outer, strict=True))):
             first = number * frame.size(block)
@@ -84,15 +92,16 @@ class _Generator:
         products = math.prod(self.node.extents) * self.depth.extent
         return frame.finish("recurrence", self.node, math.prod(counts), products // self.lanes, 2 * products)
 
-    def _steps(self, ordered: Sequence[Expr], first: Register, count: Register) -> None:
+    def _steps(self, ordered: Sequence[Expr], top: Register, rows: Register) -> None:
         f, columns = self.f, self.column.extent
         assert isinstance(columns, int)
         if ordered:
             with f.loop(0, self.frame.size(ordered[0].extent)) as step, self.emit.scope({ordered[0]: step}):
-                self._steps(ordered[1:], first, count)
+                self._steps(ordered[1:], top, rows)
             return
         whole, heights = columns - columns % self.width, sorted({1, 2, (self.height + 2) // 2, self.height})
-        with f.loop(0, self.frame.size(columns), self.width) as start:
+        with f.loop(0, self.frame.size(columns), self.width) as start, f.loop(0, rows, self.height) as offset:
+            first, count = top + offset, f.minimum(rows - offset, self.height)
             for is_last, width in ((False, self.width if whole else 0), (True, columns - whole)):
                 if width:
                     with f.when(start >= whole if is_last else start < whole):
@@ -113,12 +122,25 @@ class _Generator:
         sums = Accumulators(f, height, -(-width // self.lanes), self.lanes)
         with f.loop(0, depth) as k:
             sums.add_product([row.at(k * along) for row in rows], matrix.at(k * down))
+            # The rows of the matrix are too far apart for the processor to expect them.
+            for line in range(0, 4 * self.width if self.has_many_rows else 0, 64):
+                f.prefetch(matrix.at((k + _ROWS_AHEAD) * down).at(line, "i8"), 1)
         sums.store(kept, self.width)
 
     def _finish(self, first: Register, count: Register, left: Register) -> None:
+        """Each of a few phases, as the gates of a cell are, has code for its own part of the formula alone."""
+        phase = self.ordered[-1] if self.ordered else None
+        if phase is None or phase.extent not in range(_MOST_PHASES + 1):
+            self._store(self.epilogue, first, count, left)
+            return
+        for number in range(highest(phase.extent)):
+            with self.f.when(self.emit(phase).equals(number)):
+                self._store(substitute(self.epilogue, {phase: number}), first, count, left)
+
+    def _store(self, epilogue: Term, first: Register, count: Register, left: Register) -> None:
         f, emit, columns = self.f, self.emit, self.column.extent
         width = f.minimum(self.frame.size(columns) - left, self.width)
         with f.loop(0, count) as i, emit.scope({self.row: first + i}), f.loop(0, width, self.lanes) as j:
             total = f.load(self.kept.at(i * self.width + j), lanes=self.lanes)
             with emit.scope({SUM: total}, emit.vector_at(self.column, left + j)):
-                emit.store(self.node.output, self.address, emit(self.epilogue))
+                emit.store(self.node.output, self.address, emit(epilogue))

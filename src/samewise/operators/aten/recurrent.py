@@ -151,7 +151,8 @@ def _layer(
     product = matrix_product(op, x, joined)
     bias = op.compute((columns,), lambda n: column("input_bias", n), dtype)
     given = op.compute(product.shape, lambda b, t, n: product[b, t, n] + bias[n], dtype)
-    padded = (directions, phases, units, -(-units // _WIDEST_VECTOR) * _WIDEST_VECTOR)
+    # An odd number of vectors, or the rows of a block of columns would compete for a few sets of the cache.
+    padded = (directions, phases, units, (-(-units // _WIDEST_VECTOR) | 1) * _WIDEST_VECTOR)
     matrices = op.compute(padded, lambda *i: when(i[-1] < units, recurrent_weight(*i), zero), dtype)
     biases = op.compute((directions, phases, units), lambda *i: parameter("hidden_bias", *i), dtype)
 
