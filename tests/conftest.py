@@ -23,6 +23,7 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--programs", type=int, default=60, help="how many random programs to compare with eager")
     parser.addoption("--first-program", type=int, default=0, help="the seed of the first of them")
+    parser.addoption("--regenerate", action="store_true", help="write the files of tests/passes/golden anew")
     parser.addoption("--gpu", action="store_true", help="run tests/gpu on an NVIDIA GPU, and not on the simulator")
 
 
