@@ -1,4 +1,5 @@
 import multiprocessing
+import subprocess
 import sys
 import threading
 import time
@@ -130,3 +131,22 @@ def test_arenas_shrink_after_a_burst_of_large_calls(later):
         assert tracemalloc.get_traced_memory()[0] < 2 * later + 10**6
     finally:
         tracemalloc.stop()
+
+
+_AFTER_A_TEAM = """
+import os, sys, torch, samewise
+torch.set_num_threads(2)
+fast, x = samewise.load(sys.argv[1], threads=2), torch.frombuffer(bytearray(4 * 10**6), dtype=torch.float32)
+threads = len(os.listdir("/proc/self/task"))
+fast(x), x.exp()
+assert len(os.listdir("/proc/self/task")) == threads + 1
+if os.fork() == 0:
+    os._exit(not torch.equal(fast(x), x.exp()))
+sys.exit(os.wait()[1])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_tensors_are_worked_on_by_pytorchs_threads_and_a_child_can_use_them_too(threaded, tmp_path):
+    threaded.save(tmp_path / "m.samewise")
+    subprocess.run([sys.executable, "-c", _AFTER_A_TEAM, tmp_path / "m.samewise"], check=True, timeout=60)

@@ -23,7 +23,7 @@ FUNCTION, ARGUMENTS, TASKS, CHUNK, SCRATCH, SCRATCH_STRIDE, JOB_WORDS = range(7)
 WEIGHTS, ARENA, POOL, FIRST_TENSOR = range(4)
 
 # Words of a pool. What different threads write lies in different cache lines.
-_THREADS, _SLEEPERS, _IS_BUSY = 0, 1, 8
+_THREADS, _SLEEPERS, _IS_BUSY, _HAS_GUESTS = 0, 1, 8, 24
 _JOB, _BASES, _FLOAT_MODE = 16, 17, 18
 _DONE, _MUTEX, _WAKE, _RANGES, _RANGE_STRIDE = 32, 48, 64, 80, 16
 # Rounds of waiting before a thread sleeps: under a millisecond between calls, and longer within one.
@@ -153,6 +153,31 @@ def _worker(target: Target) -> Function:
     return f
 
 
+def invite(pool: Register) -> Register:
+    """Emits the claim of a pool that has no threads of its own, for guests. Gives whether it has succeeded."""
+    claim = pool.function.emit(f"cmpxchg {_word(pool, _HAS_GUESTS)}, i64 0, i64 1 acq_rel monotonic", "{i64, i1}")
+    return pool.function.emit(f"extractvalue {claim}, 1", "i1")
+
+
+def dismiss(pool: Register, have_left: bool) -> None:
+    """Emits the sign for the guests to leave, or once they `have_left` the end of the claim."""
+    _write(_word(pool, _HAS_GUESTS), 0 if have_left else 2)
+
+
+def help_as_guest(pool: Register, thread: Register, target: Target) -> None:
+    """Emits the work of another library's thread, which gets its own float mode back."""
+    f, own = pool.function, _word(pool, _RANGES + thread * _RANGE_STRIDE)
+    _save_float_mode(mode := f.stack(8), target)
+    spins = f.variable(0)
+    with f.forever() as dismissed:
+        f.jump(dismissed, _read(_word(pool, _HAS_GUESTS)).equals(2))
+        with f.when(_has_chunks(_read(own))):
+            f.invoke("@take_chunks", [pool, thread])
+        spins.set(spins.get() + 1)
+        _relax(f, target, spins.get())
+    _adopt_float_mode(mode, target)
+
+
 def _launch(target: Target) -> Function:
     """If another call has the pool, this one runs the job on its own thread."""
     f = Function("launch", ["ptr", "ptr", "i1"], "i1", "internal")
@@ -228,16 +253,18 @@ class Pools:
         os.register_at_fork(after_in_child=self._forget_threads)
 
     def _forget_threads(self) -> None:
-        self._pools: dict[int, int] = {}
+        self._pools: dict[tuple[int, bool], int] = {}
         self._lock = threading.Lock()
 
-    def of(self, threads: int) -> int:
+    def of(self, threads: int, for_guests: bool = False) -> int:
         """The address of a pool."""
-        if threads not in self._pools:
+        key = threads, for_guests
+        if key not in self._pools:
             with self._lock, affinity.unpinned():
-                if threads not in self._pools:
+                if key not in self._pools:
                     if not (address := self._new(threads)):
                         raise MemoryError("cannot allocate a pool of threads")
-                    self._start(address)
-                    self._pools[threads] = address
-        return self._pools[threads]
+                    if not for_guests:
+                        self._start(address)
+                    self._pools[key] = address
+        return self._pools[key]

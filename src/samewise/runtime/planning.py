@@ -9,12 +9,12 @@ import operator
 import struct
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from samewise.calls.arrays import NUMPY, Arrays
+from samewise.calls.arrays import NUMPY, Arrays, TorchArrays
 from samewise.codegen import code
 from samewise.codegen.baseline import baseline_of, host_target
 from samewise.codegen.kernel import THREADS, as_word
@@ -29,6 +29,7 @@ from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.graph import Condition, DataCheck
 from samewise.ir.rewriting import symbols
+from samewise.runtime import teams
 from samewise.runtime.arenas import Arena, Arenas, guarded
 from samewise.runtime.device import Places, Stopwatch, Values, sizes_key
 from samewise.system import memory
@@ -45,12 +46,22 @@ class Planner:
 
     def __init__(self) -> None:
         target = baseline_of(host_target())
-        library = code.link_module(planner_text(target), (*ENTRY_POINTS, *pool.ENTRY_POINTS), target)
+        names = *ENTRY_POINTS, *pool.ENTRY_POINTS, teams.ENTRY_POINT
+        library = code.link_module(planner_text(target, *teams.team_functions(target)), names, target)
+        self._run_in_team = library.addresses[teams.ENTRY_POINT]
         prepare, plan, run = (library.addresses[name] for name in ENTRY_POINTS)
         self.prepare = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(prepare)
         self.plan = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(plan)
         self.run = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(run)
         self.pools = pool.Pools(library)
+
+    def threaded(self, threads: int, arrays: Arrays) -> tuple[Callable[[Any], int], int]:
+        """How to run a plan that shares its work, and the address of the pool for that."""
+        # OpenMP would stop and start threads each time that the size of its team changed.
+        is_pytorchs = isinstance(arrays, TorchArrays) and arrays.torch.get_num_threads() == threads
+        if is_pytorchs and (run := teams.team_runner(self._run_in_team)) is not None:
+            return run, self.pools.of(threads, for_guests=True)
+        return self.run, self.pools.of(threads)
 
 
 planner = functools.cache(Planner)
@@ -153,37 +164,41 @@ class PlannedSegment:
                 if self._logs and tensor in self._logs:
                     array[...] = NONE  # Until its kernel has run, there is nothing to undo.
                 places[tensor] = array
-            if segment.kernels and (flag := self._execute(workspace, addresses, values, stopwatch)) != _DONE:
+            if segment.kernels and (flag := self._execute(workspace, addresses, values, arrays, stopwatch)) != _DONE:
                 failed = segment.first_check(flag)
         # After an exception it may be in the middle of a call, and is dropped.
         if workspace.key is not None:
             self._free.append(workspace)
         return failed
 
-    def _execute(self, workspace: Workspace, addresses: list[int], values: Values, stopwatch: Stopwatch | None) -> int:
-        words, run = workspace.words, self._planner.run
-        helpers = self._planner.pools.of(values[THREADS]) if words[IS_SHARED] else 0
+    def _execute(
+        self, workspace: Workspace, addresses: list[int], values: Values, arrays: Arrays, stopwatch: Stopwatch | None
+    ) -> int:
+        words, planner = workspace.words, self._planner
+        run, helpers = planner.threaded(values[THREADS], arrays) if words[IS_SHARED] else (planner.run, 0)
         may_pause = self._has_several and threading.get_ident() == threading.main_thread().ident
         patience = _PATIENCE_NANOSECONDS if may_pause else NONE
         arena = workspace.own_arena or self._arenas.take(words[ARENA_BYTES])
         try:
             self._set_bases.pack_into(words, 8 * PATIENCE, patience, 0, arena[1], helpers, *addresses)
             if stopwatch is not None:
-                return self._execute_timed(workspace, Evaluator(values), stopwatch)
+                return self._execute_timed(run, workspace, Evaluator(values), stopwatch)
             while (outcome := run(workspace.address)) == _PAUSED:
                 pass
-            return outcome  # type: ignore[no-any-return]
+            return outcome
         finally:
             if arena is not workspace.own_arena:
                 self._arenas.give_back(arena)
 
-    def _execute_timed(self, workspace: Workspace, value: Evaluator, stopwatch: Stopwatch) -> int:
+    def _execute_timed(
+        self, run: Callable[[Any], int], workspace: Workspace, value: Evaluator, stopwatch: Stopwatch
+    ) -> int:
         """The slices of a batch count as one run of a kernel."""
         seconds: dict[int, float] = {}
         workspace.words[PATIENCE], outcome = 0, _PAUSED
         while outcome == _PAUSED:
             start = time.perf_counter()
-            outcome = self._planner.run(workspace.address)
+            outcome = run(workspace.address)
             elapsed = time.perf_counter() - start
             if (launch := workspace.words[LATEST]) != NONE:
                 seconds[launch] = seconds.get(launch, 0.0) + elapsed

@@ -31,10 +31,10 @@ from samewise.cpu.pool import pool_functions
 ENTRY_POINTS = ("samewise_prepare", "samewise_plan", "samewise_run")
 
 
-def planner_text(target: Target) -> str:
-    """A module with the planner and the pool of threads."""
+def planner_text(target: Target, *others: Function) -> str:
+    """A module with the planner and the pool of threads, and `others` that call them."""
     own = evaluate_function(), slice_function(), place_function(), walk_function(), run_function()
-    return module(_prepare_function(), _plan_function(), *own, *pool_functions(target))
+    return module(_prepare_function(), _plan_function(), *own, *pool_functions(target), *others)
 
 
 def _prepare_function() -> Function:
