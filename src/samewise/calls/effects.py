@@ -55,6 +55,16 @@ def is_passenger(node: Structure) -> bool:
 
 def replaced_leaves(arguments: Structure, result: Structure) -> dict[int, int]:
     """For each output that takes the very place of a leaf in one of the caller's containers, that leaf's position."""
+    return {output: position for output, position, value in _replacements(arguments, result) if value.kind == "leaf"}
+
+
+def overwritten_leaves(arguments: Structure, result: Structure) -> set[int]:
+    """The positions of the leaves in the caller's containers that the model replaces, by anything."""
+    return {position for _, position, _ in _replacements(arguments, result)}
+
+
+def _replacements(arguments: Structure, result: Structure) -> list[tuple[int, int, Structure]]:
+    """The first output of each new value, the position of the leaf whose place it takes, and its structure."""
     parts, (positional, keywords) = fields_of(result), arguments.children
     # The keywords of carried places come last, and are no parameter's.
     own = (each for name, each in zip(keywords.detail, keywords.children, strict=True) if not name.startswith("<"))
@@ -62,15 +72,15 @@ def replaced_leaves(arguments: Structure, result: Structure) -> dict[int, int]:
     leaves = itertools.count()
     for argument in (*positional.children, *own) if parts.edits.children else ():
         _number(argument, leaves, containers)
-    found, output = {}, len(leaf_names(parts.result)) + len(leaf_names(parts.stored))
+    found, output = [], len(leaf_names(parts.result)) + len(leaf_names(parts.stored))
     for (number, _, key), value in zip(parts.edits.detail, parts.edits.children, strict=True):
         node, positions = containers[number] if number < len(containers) else (LEAF, [])
-        if node.kind in ("dict", "object") and key in node.detail and value.kind == "leaf":
-            found[output] = positions[node.detail.index(key)]
+        if node.kind in ("dict", "object") and key in node.detail:
+            found.append((output, positions[node.detail.index(key)], value))
         elif node.kind == "list" and value.children == node.children == (LEAF,) * len(positions):
-            found.update(enumerate(positions, output))
+            found += ((k, position, LEAF) for k, position in enumerate(positions, output))
         output += len(leaf_names(value))
-    return {output: position for output, position in found.items() if position is not None}
+    return [(output, position, value) for output, position, value in found if position is not None]
 
 
 def _number(node: Structure, leaves: Iterator[int], containers: list[tuple[Structure, list[int | None]]]) -> int | None:

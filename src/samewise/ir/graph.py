@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -17,7 +17,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from samewise.errors import Origin
 from samewise.ir.dtypes import DType
 from samewise.ir.elements import Tensor
-from samewise.ir.expr import Expr, Shape, Term, axes
+from samewise.ir.expr import Expr, Shape, Term, axes, variables_of
 from samewise.ir.formats import Rounding
 from samewise.ir.layout import Orders, channels_last, with_innermost
 from samewise.ir.rewriting import loads, substitute
@@ -279,6 +279,18 @@ class MatMul(Contraction):
     right: Term
 
     FORMULAS = ("left", "right")
+
+    def choice_among(self, constants: Container[Tensor]) -> tuple[Expr, int] | None:
+        """If an index from data picks one of some constant matrices as `right`: that load, and the index's axis."""
+        element = self.right.args[0] if getattr(self.right, "op", "") == "cast" else self.right
+        if getattr(element, "op", "") != "load" or element.args[0] is not True or element.detail not in constants:
+            return None
+        within = {self.depth, axes(self.output.shape)[-1]}
+        picks = [k for k, index in enumerate(element.args[1:]) if not variables_of(index) <= within or loads(index)]
+        is_choice = (
+            len(picks) == 1 and loads(index := element.args[1 + picks[0]]) and within.isdisjoint(index.variables)
+        )
+        return (element, picks[0]) if is_choice else None
 
     @property
     def loop_variables(self) -> Shape:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from samewise.ir.dtypes import FLOAT32
 from samewise.ir.elements import Tensor
@@ -42,6 +42,8 @@ class Product(Tiled):
     `left` is one load, which gives zero where it is masked. It moves by a fixed stride along `depth`: by one, if it has
     a mask. The right factor is `panels[*batch, column // width, *taps, depth, column % width]`, padded with zeros,
     where `width` is that of the tile. They may be 16-bit floats.
+
+    If `choice` reads data, the panels have one axis in place of the batch's, and that is the position along it.
     """
 
     batch: tuple[Expr, ...]
@@ -52,8 +54,9 @@ class Product(Tiled):
     left: Term
     panels: Tensor
     tile: Tile
+    choice: Term = field(default=0, kw_only=True)
 
-    FORMULAS = ("epilogue", "left")
+    FORMULAS = ("epilogue", "left", "choice")
 
     @property
     def whole_inputs(self) -> tuple[Tensor, ...]:
@@ -68,7 +71,7 @@ class Product(Tiled):
         member = self.place[0]
         loops = [each for each in (*self.batch, *self.rows) if each is not member]
         others = (*self.place[1:], *loops, self.column, *self.taps, self.depth)
-        return Members(member, others, (self.panels,) if member in self.batch else ())
+        return Members(member, others, (self.panels,) if member in self.batch and self.choice == 0 else ())
 
 
 @dataclass(frozen=True)

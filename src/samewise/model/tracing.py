@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from samewise.calls.effects import overwritten_leaves
 from samewise.calls.rooms import compacted
 from samewise.calls.signatures import Invocation, as_tensors, is_array
 from samewise.capture import first_positions, notices_repeats, rehearse
@@ -65,13 +66,13 @@ class Tracer:
         numbers = {k: leaf for k, leaf in enumerate(call.leaves) if not is_array(leaf)}
         steady = _steady_numbers(call, numbers) if self._fixes_numbers else {}
         try:
-            variant = self._record(call, steady, is_one_too_many)
-            if len(steady) == len(numbers) or not operators_in_pytorch(variant):
+            variant = self._record(call, steady, is_one_too_many, may_free=True)
+            if len(variant.recording.fixed) == len(numbers) or not operators_in_pytorch(variant):
                 return variant
         except Unsupported as refusal:
-            if len(steady) == len(numbers) or isinstance(refusal, TooManyPaths):
+            if not numbers or isinstance(refusal, TooManyPaths):
                 raise
-        return self._record(call, numbers, is_one_too_many)
+        return self._record(call, numbers, is_one_too_many, may_free=False)
 
     def carry(self, call: Invocation, places: Sequence[Place]) -> None:
         """Moves to a situation in which these places come with each call. Raises `Unsupported` if they cannot."""
@@ -103,7 +104,7 @@ class Tracer:
         order = self._original.order_of(own.signature)
         return Carrier(self._original.callable, situation.carried, situation.survey, order, stores=True)
 
-    def _record(self, call: Invocation, fixed: dict[int, Any], is_one_too_many: bool) -> Variant:
+    def _record(self, call: Invocation, fixed: dict[int, Any], is_one_too_many: bool, may_free: bool) -> Variant:
         if REPEATS in call.signature[1]:
             raise Unsupported("the model notices that two of its arguments are one object")
         follower = self._follower
@@ -112,6 +113,10 @@ class Tracer:
         with self._original.entered(to_record=True):
             leaves = as_tensors(call.leaves)
             traced = trace_call(self._carrier(call), call.signature, leaves, fixed, follower.weights.released)
+            # A count that the model keeps in an argument, such as a cache's length, will be another in the next call.
+            if may_free and (counts := overwritten_leaves(call.signature[0], traced.recording.result) & fixed.keys()):
+                fixed = {position: number for position, number in fixed.items() if position not in counts}
+                traced = trace_call(self._carrier(call), call.signature, leaves, fixed, follower.weights.released)
             if self._may_fall_back and (refusal := _too_many_paths(traced, is_one_too_many)):
                 self._release_written(traced)
                 raise refusal

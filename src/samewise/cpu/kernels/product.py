@@ -100,6 +100,8 @@ class _Generator:
             number = f.constant(0)
             for each, index in zip(node.batch, batch, strict=True):
                 number = number * frame.size(each.extent) + index
+            if node.choice != 0:
+                number = self.emit(frame.flattened(node.choice))
             size = frame.size(self.taps * self.depth * self.width)
             weights = frame.pointer(node.panels).at((number * frame.size(self.panels) + panel) * size, self.kind)
             # Where threads share out the panels, a thread's last is followed by its first in the next kernel.

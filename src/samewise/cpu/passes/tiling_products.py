@@ -9,7 +9,7 @@ from collections.abc import Callable
 from samewise.cpu.passes.tiling import Epilogue, Scheduler
 from samewise.cpu.passes.tiling_integers import schedule_integers
 from samewise.ir.elements import Tensor, masked, reduce, when
-from samewise.ir.expr import Expr, Term, axes, variables_of
+from samewise.ir.expr import Expr, Term, axes, variable, variables_of
 from samewise.ir.graph import Attention, MatMul
 from samewise.ir.layout import address, stride_along
 from samewise.ir.rewriting import loads, substitute
@@ -73,18 +73,27 @@ def _schedule_tiles(scheduler: Scheduler, node: MatMul, epilogue: Epilogue) -> N
     tile = scheduler.tile(columns, is_ragged=True)
     width = tile.vectors * scheduler.target.lanes
 
-    dtype = scheduler.panel_dtype(node, [each.detail for each in loads(node.right)])
+    right, matrices, choice = node.right, batch, 0
+    if chosen := node.choice_among(scheduler.constants):
+        # All the matrices are packed, once, and each member of the batch picks its own.
+        element, axis = chosen
+        indices, matrices = list(element.args[1:]), (variable(element.detail.shape[axis]),)
+        choice, indices[axis] = indices[axis], matrices[0]
+        right = cast(element.detail[tuple(indices)], right.dtype)
+    dtype = scheduler.panel_dtype(node, [each.detail for each in loads(right)])
 
     def packed(*indices: Term) -> Term:
         *own, panel, k, lane = indices
-        values = {**dict(zip(batch, own, strict=True)), node.depth: k, column: panel * width + lane}
-        return when(panel * width + lane < columns, cast(substitute(node.right, values), dtype), 0)
+        values = {**dict(zip(matrices, own, strict=True)), node.depth: k, column: panel * width + lane}
+        return when(panel * width + lane < columns, cast(substitute(right, values), dtype), 0)
 
-    shape = (*(each.extent for each in batch), (columns + width - 1) // width, node.depth.extent, width)
+    shape = (*(each.extent for each in matrices), (columns + width - 1) // width, node.depth.extent, width)
     panels = scheduler.compute(node, shape, packed, dtype=dtype)
     fused = epilogue.at(variables)
     scheduler.nodes.append(
-        Product(*fused, batch, rows, column, (), node.depth, left, panels, tile, origins=epilogue.origins)
+        Product(
+            *fused, batch, rows, column, (), node.depth, left, panels, tile, choice=choice, origins=epilogue.origins
+        )
     )
 
 
