@@ -6,7 +6,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from samewise.calls.trees import Structure, slots_of
+from samewise.calls.trees import Structure, slots_of, take_apart
+
+# In place of a length, for a subclass of dict, which has both items and attributes.
+_TAKEN_APART = -1
 
 
 class Match(NamedTuple):
@@ -35,9 +38,9 @@ class Matcher:
             children.append(range(len(nodes), len(nodes) + len(node.children)))
             nodes += node.children
         self._branches = [
-            _Branch(k, node.cls, len(node.children), node.detail)
+            _Branch(k, node.cls, _TAKEN_APART if node.kind == "mapping" else len(node.children), node.detail)
             for k, node in enumerate(nodes)
-            if node.kind in ("tuple", "list", "dict", "object")
+            if node.kind not in ("leaf", "constant")
         ]
         depth_first, waiting = [], [0]
         while waiting:
@@ -45,7 +48,7 @@ class Matcher:
             waiting += reversed(children[position])
         self._leaves = [k for k in depth_first if nodes[k].kind == "leaf"]
         # The first three nodes are the call's own.
-        self._containers = [k for k in depth_first if k > 2 and nodes[k].kind in ("list", "dict", "object")]
+        self._containers = [k for k in depth_first if k > 2 and nodes[k].kind in ("list", "dict", "mapping", "object")]
         self._constants = [k for k in depth_first if nodes[k].kind == "constant"]
         self._classes, self._values = ([nodes[k][field] for k in self._constants] for field in (1, 2))
 
@@ -56,7 +59,12 @@ class Matcher:
             node = nodes[position]
             if type(node) is not cls:
                 return None
-            if keys is None:
+            if length == _TAKEN_APART:
+                _, detail, children = take_apart(node, cls)
+                if detail != keys:
+                    return None
+                nodes += children
+            elif keys is None:
                 if len(node) != length:
                     return None
                 nodes += node
@@ -79,4 +87,4 @@ def can_match(structure: Structure) -> bool:
 def _is_simple(node: Structure) -> bool:
     if node.kind in ("tuple", "list"):
         return node.cls in (tuple, list)
-    return node.kind in ("leaf", "constant", "dict") or (node.kind == "object" and not slots_of(node.cls))
+    return node.kind in ("leaf", "constant", "dict", "mapping") or (node.kind == "object" and not slots_of(node.cls))

@@ -77,12 +77,12 @@ def _describe(value: Any, is_leaf: Callable[[Any], bool], leaves: list[Any], enc
         return Structure("constant", cls, value)
     if id(value) in enclosing:
         return Structure("opaque", cls, Opaque(value))
-    kind, detail, children = _take_apart(value, cls)
+    kind, detail, children = take_apart(value, cls)
     enclosing += (id(value),)
     return Structure(kind, cls, detail, tuple([_describe(child, is_leaf, leaves, enclosing) for child in children]))
 
 
-def _take_apart(value: Any, cls: Any) -> tuple[str, Any, Iterable[Any]]:
+def take_apart(value: Any, cls: Any) -> tuple[str, Any, Iterable[Any]]:
     if cls is dict:
         return "dict", tuple(value), value.values()
     if cls is tuple or cls is list:
@@ -114,7 +114,7 @@ def _take_apart(value: Any, cls: Any) -> tuple[str, Any, Iterable[Any]]:
 def is_mutable(value: Any) -> bool:
     """Whether this is a list, a dict or an object that `flatten` takes apart, and `unflatten` makes anew."""
     cls = type(value)
-    return cls not in _VALUE_TYPES and _take_apart(value, cls)[0] in ("list", "dict", "mapping", "object")
+    return cls not in _VALUE_TYPES and take_apart(value, cls)[0] in ("list", "dict", "mapping", "object")
 
 
 def _is_plain(cls: Any) -> bool:

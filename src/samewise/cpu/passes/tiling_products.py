@@ -73,7 +73,8 @@ def _schedule_tiles(scheduler: Scheduler, node: MatMul, epilogue: Epilogue) -> N
     tile = scheduler.tile(columns, is_ragged=True)
     width = tile.vectors * scheduler.target.lanes
 
-    right, matrices, choice = node.right, batch, 0
+    choice: Term = 0
+    right, matrices = node.right, batch
     if chosen := node.choice_among(scheduler.constants):
         # All the matrices are packed, once, and each member of the batch picks its own.
         element, axis = chosen
