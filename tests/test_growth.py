@@ -103,7 +103,7 @@ def test_steps_that_differ_in_their_numbers_share_a_kernel():
 def test_a_long_chain_is_fused_around_its_reductions_and_gathers():
     def model(x, index):
         for k in range(120):
-            x = x.sin() + k / 100 if k % 50 else x[:, index] - x.mean(1, keepdim=True)
+            x = x * 0.9 + k / 100 if k % 50 else x[:, index] - x.mean(1, keepdim=True)
         return x
 
     assert_same_as_eager(model, (torch.randn(3, 9), torch.randint(9, (9,))), (torch.randn(2, 20), torch.randperm(20)))

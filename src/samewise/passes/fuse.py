@@ -16,12 +16,15 @@ from samewise.ir.elements import Tensor, load, masked
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term, axes, variables_of
 from samewise.ir.graph import Attention, Compute, Concatenation, Graph, MatMul, Node, Update
+from samewise.ir.numbers import MATH
 from samewise.ir.rewriting import loads, rebuild, reductions, replace_loads, walk
 from samewise.passes.constants import constant_tensors
 
 # The operations in one formula. A longer chain saves no traffic worth having, and LLVM's time grows faster than it.
 _LARGEST_FORMULA = 400
 _LARGEST_FREE_FORMULA = 12
+# These are written out in line, and count as many operations.
+_LONG_FUNCTIONS, _FUNCTION_SIZE = MATH.keys() - {"floor", "ceil", "trunc", "rint", "sqrt", "copysign"}, 16
 _LARGEST_LAYER = 24
 _ENDS = ("load", "reduce")
 
@@ -195,7 +198,8 @@ def _is_free(node: Compute) -> bool:
 
 
 def _size(*formulas: Term) -> int:
-    return sum(1 for _ in walk(formulas, lambda node: node.reads or bool(node.variables)))
+    operations = walk(formulas, lambda node: node.reads or bool(node.variables))
+    return sum(_FUNCTION_SIZE if each.op in _LONG_FUNCTIONS else 1 for each in operations)
 
 
 def _likely(extent: Term, hint: Evaluator) -> int:
