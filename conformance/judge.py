@@ -133,8 +133,7 @@ def _calls(trial: Trial, effort: Effort) -> Iterator[Call]:
             continue
         if effort.harsh and open_choices.checks_sizes(trial.entry):
             yield from misfits(sample, chance)
-        needs_finite = open_choices.may_cast_to_integer(trial.entry, sample) or open_choices.is_transform(trial.entry)
-        if effort.harsh and not needs_finite:
+        if effort.harsh and not open_choices.may_cast_to_integer(trial.entry, sample):
             yield from extremes(sample, chance)
     errors = entries.error_samples(trial, effort.seed)
     yield from (errors[number] for number in _choose(len(errors), effort, chance))

@@ -67,11 +67,6 @@ def may_cast_to_integer(entry: str, call: Call) -> bool:
     return entry in _CASTS_TO_INTEGER or (isinstance(dtype, torch.dtype) and not dtype.is_floating_point)
 
 
-def is_transform(entry: str) -> bool:
-    """Its libraries on x86 and on Arm disagree on which elements of a line NaN or infinity spoils, and how."""
-    return entry in ("stft", "istft") or (entry.startswith("fft.") and not entry.endswith("shift"))
-
-
 def has_open_results(entry: str) -> bool:
     return entry in _UNINITIALISED or entry in _TIED or entry in ("resize_", "resize_as_")
 

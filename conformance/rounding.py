@@ -15,7 +15,6 @@ from torch.utils._pytree import tree_map
 
 from conformance.calls import Call
 from conformance.comparison import TOLERANCE, Mismatch, beyond_rounding, duplicate, observe, unit_of
-from conformance.open_choices import is_transform
 
 # Sums of products, whose terms may cancel. The error of any order of summation is proportional to the sum of the
 # terms' magnitudes, which the operator itself gives when all its arguments are made positive.
@@ -56,13 +55,17 @@ def beyond_eagers_rounding(entry: str, function: Callable[..., Any], call: Call)
         roundings = _ROUNDINGS_IN_A_SUM * torch.finfo(torch.promote_types(theirs.dtype, torch.float32)).eps
         if entry in _SUMS and (magnitudes := precise(True)) is not None:
             allowed = torch.maximum(allowed, roundings * magnitudes[position].real)
-        elif is_transform(entry):
+        elif _is_transform(entry):
             # Each element is such a sum over a whole line, whose magnitudes add up to no less than the largest result.
             allowed = torch.maximum(allowed, roundings * exact.abs().max())
         finite = ours.isfinite() & theirs.isfinite() & allowed.isfinite()
         return differs & ~(finite & ((ours.to(exact) - exact).abs() <= allowed))
 
     return mismatch
+
+
+def _is_transform(entry: str) -> bool:
+    return entry in ("stft", "istft") or (entry.startswith("fft.") and not entry.endswith("shift"))
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:
