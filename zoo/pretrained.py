@@ -66,7 +66,7 @@ def _photographs(*sizes: tuple[int, int, int], masked: bool = False) -> Callable
     return calls
 
 
-def _recordings() -> list[np.ndarray]:
+def recordings() -> list[np.ndarray]:
     from scipy.signal import resample_poly
 
     folder = Path(os.environ.get("ZOO_SPEECH", "/usr/share/sounds/alsa"))
@@ -83,7 +83,7 @@ def _recordings() -> list[np.ndarray]:
 def _speech(name: str, model: Any) -> list[Any]:
     from transformers import AutoFeatureExtractor
 
-    extract, clips = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False), _recordings()
+    extract, clips = AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False), recordings()
     padding = "max_length" if model.config.is_encoder_decoder else True
     batches = [[np.concatenate(clips)], clips[:2], clips[2:]]
     return [extract(batch, sampling_rate=_RATE, padding=padding, return_tensors="pt") for batch in batches]

@@ -30,3 +30,16 @@ class Subject:
     may_fall_back: bool = False
     rival: Callable[[], object] | None = None
     comparable: Callable[[Any, Any], tuple[Any, Any]] = lambda ours, theirs: (ours, theirs)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The `uses` of a library must give the same before and after its `modules` are accelerated.
+
+    If the library makes copies of those, `anew` has it make them again, and `in_use` gives them.
+    """
+
+    modules: list[Any]
+    uses: list[Callable[[], Any]]
+    anew: Callable[[], None] = lambda: None
+    in_use: Callable[[], list[Any]] | None = None

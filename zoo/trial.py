@@ -11,15 +11,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 import samewise
 from conformance.comparison import describe_error, first_difference, observe, tree_difference
 from samewise.calls.trees import flatten, unflatten
-from zoo import detectors, families, flops, forests, pretrained, sequences
-from zoo.subject import Call, Subject
+from zoo import detectors, families, flops, forests, pretrained, recipes, sequences
+from zoo.subject import Call, Recipe, Subject
 
-GROUPS = {"detector": detectors, "forest": forests, "sequence": sequences, "pretrained": pretrained, "timm": families}
+GROUPS = {
+    "detector": detectors,
+    "forest": forests,
+    "sequence": sequences,
+    "pretrained": pretrained,
+    "recipe": recipes,
+    "timm": families,
+}
 # A model is "broken" if it could not be tried.
 VERDICTS = ("same", "rounding", "refused", "wrong", "broken")
 # In a deep network every output carries the rounding of the largest.
@@ -60,7 +68,10 @@ def run(name: str, seconds: float) -> Result:
     except Exception as error:
         return Result(name, note=describe_error(error))
     try:
-        _try(subject, result, seconds)
+        if isinstance(subject, Recipe):
+            _follow(subject, result, seconds)
+        else:
+            _try(subject, result, seconds)
     except samewise.CompileError as error:
         result.verdict, result.note = "refused", describe_error(error)
     except Exception as error:
@@ -89,6 +100,39 @@ def _try(subject: Subject, result: Result, seconds: float) -> None:
         with torch.no_grad():
             runs = [lambda: example.on(model), lambda: example.on(fast), *filter(None, [subject.rival])]
             result.eager, result.ours, result.rival, *_ = *_medians(runs, seconds), None
+
+
+def _follow(recipe: Recipe, result: Result, seconds: float) -> None:
+    def use_all() -> tuple[list[torch.Tensor], Any]:
+        torch.manual_seed(0)
+        leaves, structure = flatten([use() for use in recipe.uses], _is_numeric)
+        return list(map(torch.as_tensor, leaves)), structure
+
+    theirs, structure = use_all()
+    eager = _medians(recipe.uses[:1], seconds) if seconds else [None]
+    for module in recipe.modules:
+        samewise.accelerate(module, fallback=False)
+    recipe.anew()
+    start = time.perf_counter()
+    ours, our_structure = use_all()
+    result.compiling = time.perf_counter() - start
+    forwards = [module.forward for module in (recipe.in_use() if recipe.in_use else recipe.modules)]
+    result.variants = sum(forward.variants for forward in forwards)
+    if our_structure != structure:
+        result.note = "the result has another structure, or other words"
+    elif not all(forward.variants and not forward.fallbacks for forward in forwards):
+        result.note = "it has run in PyTorch"
+    elif not (difference := tree_difference(ours, theirs, "result", _beyond_any_rounding)):
+        result.distance = max(map(_distance, ours, theirs), default=0.0)
+        result.note = f"it is {result.distance:.1e} from eager's" if result.distance > _SHARE_OF_LARGEST else ""
+    else:
+        result.note = difference
+    result.verdict = "wrong" if result.note else "same"
+    result.eager, result.ours = *eager, *(_medians(recipe.uses[:1], seconds) if seconds else [None])
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray | np.floating | float)
 
 
 def _compare(subject: Subject, reference: Any, fast: Any, call: Call, result: Result) -> str | None:
