@@ -10,7 +10,7 @@ extra = $(VENV)/.installed-$(1)
 endif
 BIN := $(VENV)/bin
 
-.PHONY: zoo test lint demo bench sweep conformance engines fuzz soak gpu
+.PHONY: zoo test lint demo bench bench-sentences sweep conformance engines fuzz soak gpu
 
 test: $(call extra,test)
 	$(BIN)/python -m pytest -q -n 2 $(ARGS)
@@ -27,6 +27,12 @@ demo: $(call extra,examples)
 
 bench: $(call extra,bench)
 	$(BIN)/python -m benchmark $(ARGS)
+
+# The library's own back ends pin other releases of transformers, so they have an environment of their own.
+bench-sentences: $(call extra,bench)
+	$(PYTHON) -m venv .venv/peers
+	.venv/peers/bin/python -m pip install --quiet "sentence-transformers[onnx,openvino]" $(PINS)
+	$(BIN)/python -m benchmark sentences --peers .venv/peers/bin/python $(ARGS)
 
 sweep: $(call extra,test)
 	$(BIN)/python -m benchmark.operators $(ARGS)
@@ -47,9 +53,10 @@ gpu: $(call extra,test)
 		$(BIN)/python -m pytest -q -n 8 --gpu tests/gpu/test_kernels.py -k "not billion"
 	$(BIN)/python -m benchmark.gpu $(ARGS)
 
-# Hummingbird pins old releases of libraries that it needs only for other back ends.
+# Hummingbird pins old releases of libraries that it needs only for other back ends. Ultralytics is under the AGPL, and
+# so is in no extra.
 zoo: $(call extra,zoo)
-	$(if $(call extra,zoo),$(BIN)/python -m pip install --quiet --no-deps hummingbird-ml)
+	$(if $(call extra,zoo),$(BIN)/python -m pip install --quiet --no-deps hummingbird-ml ultralytics)
 	$(BIN)/python -m zoo $(ARGS)
 
 soak: $(call extra,test)
