@@ -1,16 +1,19 @@
 """An accelerated module is still the user's module."""
 
 import copy
+import gc
 import inspect
 import io
 import logging
 import pickle
 import sys
+import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import samewise
 from samewise.system import progress
@@ -117,6 +120,39 @@ def test_undo_leaves_no_trace(pair):
     assert [set(vars(each)) for each in fast.modules()] == [set(vars(each)) for each in plain.modules()]
     with pytest.raises(RuntimeError, match="undone already"):
         forward.undo()
+
+
+def test_a_new_class_brings_its_forward(pair):
+    class Louder(Autoencoder):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    for model in pair:
+        model(X)
+        model.__class__ = Louder
+    assert_close(*(model(X) for model in pair))
+
+
+def test_a_dispatch_mode_sees_each_operator(pair):
+    counts = []
+    with pytest.warns(samewise.FallbackWarning, match="dispatch mode"):
+        for model in pair:
+            model(X)
+            with FlopCounterMode(display=False) as counter:
+                model(X)
+            counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+def test_layers_that_are_let_go_of_are_freed():
+    fast = samewise.accelerate(Autoencoder().eval())
+    replaced, dropped, kept = weakref.ref(fast.decoder), weakref.ref(fast.memory), fast.encoder
+    fast.decoder = nn.Identity()
+    gc.collect()
+    assert replaced() is None
+    del fast
+    gc.collect()
+    assert dropped() is None and kept(X).shape == (3, 64)
 
 
 def test_bad_arguments_change_nothing():

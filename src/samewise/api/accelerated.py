@@ -10,7 +10,7 @@ import torch
 
 from samewise.api.compiled import CompiledModel
 from samewise.inspection.explaining import Explanation, explain
-from samewise.model.accelerating import Acceleration, Entry, leave_layers
+from samewise.model.accelerating import Acceleration, Entry, leave_layer
 from samewise.model.differentiable import DifferentiableModel
 from samewise.model.fallbacks import Fallback
 from samewise.options import read_options
@@ -28,12 +28,17 @@ class AcceleratedForward(CompiledModel):
         Engine(read_options(**options))  # Bad options must leave the module as it is.
         if isinstance(earlier := vars(module).get("forward"), AcceleratedForward):
             earlier.undo()
-        leave_layers([module])
+        leave_layer(module)
         replaced = module.forward if isinstance(module, torch.jit.ScriptModule) else vars(module).get("forward")
         self.__setstate__((module, list(module.modules())[1:], replaced, options))
         vars(module)["forward"] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        cls = type(self._module)
+        is_inherited = self._replaced is None
+        # The module may have been given another class since, or its class another `forward`.
+        if is_inherited and cls.forward is not self._function is not inspect.getattr_static(cls, "forward"):
+            self._enter()
         return self.entry(*args, **kwargs)
 
     def undo(self) -> torch.nn.Module:
@@ -41,7 +46,7 @@ class AcceleratedForward(CompiledModel):
         module = self._module
         if vars(module).get("forward") is not self:
             raise RuntimeError("this is no longer the module's forward: it has been undone already, or wrapped")
-        leave_layers(self._layers)
+        self._acceleration.leave_layers()
         del vars(module)["forward"]
         vars(module).update({} if self._replaced is None else {"forward": self._replaced})
         return module
@@ -77,12 +82,16 @@ class AcceleratedForward(CompiledModel):
 
     def __setstate__(self, state: tuple[torch.nn.Module, list[torch.nn.Module], Any, dict[str, Any]]) -> None:
         """The module itself may not have its attributes yet."""
-        self._module, self._layers, self._replaced, self._options = state
+        self._module, layers, self._replaced, self._options = state
         engine = Engine(read_options(**self._options))
         kind = DifferentiableModel if engine.options.tolerance is None else TolerantDifferentiableModel
         self._acceleration = Acceleration(engine, kind)
-        self._acceleration.enter_layers(self._layers)
+        self._acceleration.enter_layers(layers)
+        self._enter()
+
+    def _enter(self) -> None:
         self.entry = Entry(self._acceleration, self._module, self.__wrapped__)
+        self._function = inspect.getattr_static(type(self._module), "forward", None)
 
     # These two go through `__reduce__`, and keep the module.
     __copy__ = __deepcopy__ = None  # type: ignore[assignment]

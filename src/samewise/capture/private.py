@@ -248,8 +248,14 @@ def without_child(module: torch.nn.Module, name: str) -> torch.nn.Module:
     return twin
 
 
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def gradient_hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
+    """The very dict that autograd looks in."""
+    return tensor._backward_hooks or {}
+
+
+def are_saved_tensors_hooked() -> bool:
+    """Whether something handles the tensors that are saved for a backward pass, as a checkpoint does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def frame_in_dynamo() -> tuple[CodeType, dict[str, Any]] | None:
@@ -262,8 +268,12 @@ def frame_in_dynamo() -> tuple[CodeType, dict[str, Any]] | None:
 
 
 def is_transformed() -> bool:
-    """Whether `vmap`, `jvp` or their kin are at work, and must see each operator."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    """Whether `vmap`, `jvp`, a dispatch mode or their kin are at work, and must see each operator."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
 
 
 def is_sole_owner(tensor: torch.Tensor) -> bool:

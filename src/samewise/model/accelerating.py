@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from samewise.runtime.engine import Engine
 Module = torch.nn.Module
 
 _TRAINING = Fallback("the whole model", "it is in training mode: call its eval() to have it compiled")
-_TRANSFORMED = Fallback("a call", "it is under a transform of torch.func, or under forward-mode differentiation")
+_TRANSFORMED = Fallback("a call", "it is under a transform of torch.func, a dispatch mode or forward-mode autograd")
 # `nn.Module.__call__` calls this attribute in its own place, and copies and pickles of a module leave it out.
 _LAYER_CALL = private.COMPILED_CALL[1]
 
@@ -37,7 +38,8 @@ class Acceleration:
         plain = dataclasses.replace(engine.options, tolerance=None, calibration=None)
         self.own_kind, self.engine_of_layers = own_kind, engine if engine.options.tolerance is None else Engine(plain)
         self.engine, self.fallbacks, self.exceptions = engine, Fallbacks(engine.options.fallback), Fallbacks(True)
-        self.entries: list[Entry] = []
+        # A layer that the module has let go of must be freed, and one that outlives it must not keep the others.
+        self.entries: weakref.WeakKeyDictionary[Entry, None] = weakref.WeakKeyDictionary()
         self.plain_threads: list[int] = []
 
     @property
@@ -52,6 +54,11 @@ class Acceleration:
             if vars(layer).get(_LAYER_CALL) is None and not is_accelerated:
                 vars(layer)[_LAYER_CALL] = Entry(self, layer, None)
 
+    def leave_layers(self) -> None:
+        for entry in list(self.entries):
+            if vars(entry.module).get(_LAYER_CALL) is entry:
+                leave_layer(entry.module)
+
     @contextlib.contextmanager
     def plainly(self) -> Iterator[None]:
         """Inside, this thread's calls of the module and its layers run in PyTorch."""
@@ -62,10 +69,9 @@ class Acceleration:
             self.plain_threads.remove(threading.get_ident())
 
 
-def leave_layers(layers: list[Module]) -> None:
-    for layer in layers:
-        if isinstance(vars(layer).get(_LAYER_CALL), Entry):
-            del vars(layer)[_LAYER_CALL]
+def leave_layer(layer: Module) -> None:
+    if isinstance(vars(layer).get(_LAYER_CALL), Entry):
+        del vars(layer)[_LAYER_CALL]
 
 
 def _is_traced_by_pytorch() -> bool:
@@ -76,16 +82,16 @@ class Entry(Proxy):
     """Stands for the `forward` of a module, or else for a whole call of it, with its hooks."""
 
     def __init__(self, acceleration: Acceleration, module: Module, forward: Callable[..., Any] | None) -> None:
-        self._acceleration, self._module, self._forward = acceleration, module, forward
+        self._acceleration, self.module, self._forward = acceleration, module, forward
         self._plain = forward or private.call_with_hooks(module)
-        acceleration.entries.append(self)
+        acceleration.entries[self] = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         acceleration, thread = self._acceleration, threading.get_ident()
         if thread in acceleration.plain_threads or thread in Original.recording or _is_traced_by_pytorch():
             return self._plain(*args, **kwargs)
-        if self._module.training or private.is_transformed():
-            acceleration.exceptions.report([_TRAINING if self._module.training else _TRANSFORMED])
+        if self.module.training or private.is_transformed():
+            acceleration.exceptions.report([_TRAINING if self.module.training else _TRANSFORMED])
             with acceleration.plainly():
                 return self._plain(*args, **kwargs)
         model = self.model
@@ -96,15 +102,15 @@ class Entry(Proxy):
     @functools.cached_property
     def model(self) -> DifferentiableModel:
         # A class's own `__call__` has run by the time that a call comes here.
-        is_whole = self._forward is None and type(self._module).__call__ is Module.__call__
-        original, shared = Original(self._module if is_whole else self._plain, self._module), self._acceleration
+        is_whole = self._forward is None and type(self.module).__call__ is Module.__call__
+        original, shared = Original(self.module if is_whole else self._plain, self.module), self._acceleration
         kind, engine = (
             (shared.own_kind, shared.engine) if self._forward else (DifferentiableModel, shared.engine_of_layers)
         )
         return kind(original, engine, shared.fallbacks, shared.exceptions, shared.plainly)
 
     def _originals(self) -> tuple[object, ...]:
-        return self._module, self._forward
+        return self.module, self._forward
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a layer whose class copies all its attributes. The module's `forward` makes the entries anew."""

@@ -12,13 +12,13 @@ import torch
 from samewise.calls.effects import Effects
 from samewise.calls.signatures import Invocation, describe
 from samewise.calls.trees import Structure, flatten, unflatten
-from samewise.capture import is_autocast_on
+from samewise.capture import is_autocast_on, private
 from samewise.ir.elements import Tensor
 from samewise.ir.graph import Alias
 from samewise.ir.trace import Slot
 from samewise.model.fallbacks import Fallback, Fallbacks
 from samewise.model.following.original import Original
-from samewise.model.gradients import Rerun, differs, obstacle_to_rerunning, with_gradients
+from samewise.model.gradients import Rerun, differs, obstacle_in_history, obstacle_to_rerunning, with_gradients
 from samewise.model.live import LiveModel
 from samewise.runtime.device import Stopwatch
 from samewise.runtime.engine import Engine
@@ -46,14 +46,16 @@ class DifferentiableModel(LiveModel):
     ) -> None:
         super().__init__(original, engine, fallbacks)
         self._exceptions, self._plainly = exceptions, plainly
-        # For a variant and its tensors that require gradients, the results that then do. None if they are not ours.
-        self._marked: weakref.WeakKeyDictionary[Variant, dict[tuple[bool, ...], list[int] | None]]
+        # For a variant and its tensors that require gradients, the results that then do. Or why they are not ours.
+        self._marked: weakref.WeakKeyDictionary[Variant, dict[tuple[bool, ...], list[int] | str]]
         self._marked = weakref.WeakKeyDictionary()
 
     def invoke(self, call: Invocation, stopwatch: Stopwatch | None = None) -> Any:
         if not torch.is_grad_enabled() or call.given is None:
             return super().invoke(call, stopwatch)
         try:
+            if private.are_saved_tensors_hooked():
+                raise _NeedsPyTorch("it is inside a checkpoint, or something else that handles saved tensors")
             return self._dispatch(call, stopwatch, may_cut_short=False)
         except _NeedsPyTorch as reason:
             self._exceptions.report([Fallback("a call with gradients on", str(reason))])
@@ -71,32 +73,38 @@ class DifferentiableModel(LiveModel):
         stopwatch: Stopwatch | None,
         prefix: SharedPrefix | None = None,
     ) -> Any:
-        is_on = torch.is_grad_enabled() and call.given is not None
-        sources = [*call.leaves, *variant.recording.weights] if is_on else []
-        pattern = tuple([getattr(each, "requires_grad", False) for each in sources])
-        if not any(pattern):
+        if not torch.is_grad_enabled() or call.given is None:
             return super()._run(variant, inputs, call, stopwatch, prefix)
+        sources = [*call.leaves, *variant.recording.weights]
+        pattern = tuple([getattr(each, "requires_grad", False) for each in sources])
         count, known = len(call.leaves), self._marked.setdefault(variant, {})
+        if isinstance(marked := known.get(pattern), str):
+            raise _NeedsPyTorch(marked)
+        if not any(pattern) and (marked is not None or _obstacle_in(variant, call)):
+            known[pattern] = []
+            return super()._run(variant, inputs, call, stopwatch, prefix)
         arguments = [each for each, requires in zip(call.leaves, pattern, strict=False) if requires]
         weights = [each for each, requires in zip(sources[count:], pattern[count:], strict=True) if requires]
         if reason := _obstacle_in(variant, call) or obstacle_to_rerunning(arguments, weights):
             raise _NeedsPyTorch(reason)
-        if known.get(pattern, ()) is None:
-            raise _NeedsPyTorch("the model computes something else then")
         results, structure = flatten(super()._run(variant, inputs, call, stopwatch, prefix), torch.is_tensor)
         run = self._eager_for(describe(*call.arguments).signature[0], tuple(call.arguments[1]))
         tolerance = self.engine.options.tolerance or 0.0
-        if (marked := known.get(pattern)) is None:
+        if marked is None:
             # A trace is made without gradients, so the first such call learns from PyTorch which results have them.
             theirs, _ = flatten(result := run(call.leaves), torch.is_tensor)
-            is_same = len(theirs) == len(results) and not any(map(differs, results, theirs, [tolerance] * len(theirs)))
-            known[pattern] = [k for k, each in enumerate(theirs) if each.requires_grad] if is_same else None
-            return result
+            marked = [k for k, each in enumerate(theirs) if each.requires_grad]
+            if marked or any(pattern):
+                same = len(theirs) == len(results) and not any(map(differs, results, theirs, [tolerance] * len(theirs)))
+                reason = obstacle_in_history([theirs[k] for k in marked], [*arguments, *weights])
+                known[pattern] = (reason or marked) if same else "the model computes something else then"
+                return result
+            known[pattern] = marked
         if not marked:
             return unflatten(structure, results)
         numbers = [None if torch.is_tensor(leaf) else leaf for leaf in call.leaves]
-        modes = [(module, module.training) for module in call.binding.situation.survey.modules]
-        rerun = Rerun(lambda leaves: flatten(run(leaves), torch.is_tensor)[0], numbers, marked, modes, tolerance)
+        watch = call.binding.situation.watch
+        rerun = Rerun(lambda leaves: flatten(run(leaves), torch.is_tensor)[0], numbers, marked, watch, tolerance)
         return unflatten(structure, with_gradients(rerun, call.leaves, weights, results))
 
     def _eager_for(self, structure: Structure, order: tuple[str, ...]) -> Callable[[Sequence[Any]], Any]:

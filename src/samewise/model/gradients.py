@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from samewise.calls.signatures import overlapping
 from samewise.capture import private
+from samewise.model.following.python import PythonWatch
 from samewise.runtime.first_call import difference_between
 
 # From the leaves of a call to the leaves of its result, in PyTorch.
@@ -20,13 +22,13 @@ Eager = Callable[[Sequence[Any]], list[Any]]
 class Rerun:
     """All that a backward pass needs besides tensors. `marked` are the positions of the results that have gradients.
 
-    `numbers` are the call's leaves, with None for each tensor, and `modes` says which modules were training.
+    `numbers` are the call's leaves, with None for each tensor. `watch` has the model's Python state at the call.
     """
 
     eager: Eager
     numbers: Sequence[Any]
     marked: Sequence[int]
-    modes: Sequence[tuple[torch.nn.Module, bool]]
+    watch: PythonWatch
     tolerance: float
 
 
@@ -55,7 +57,7 @@ class _Recomputed(torch.autograd.Function):
     def backward(context: Any, *gradients: torch.Tensor | None) -> Any:
         rerun, sources, goes_on = context.rerun, context.saved_tensors, torch.is_grad_enabled()
         tensors = iter(sources)
-        with torch.enable_grad(), _in_modes(rerun.modes):
+        with torch.enable_grad(), _without_autocast(sources), rerun.watch.rewound():
             results = rerun.eager([next(tensors) if number is None else number for number in rerun.numbers])
         used = {k: gradient for k, gradient in zip(context.expected, gradients, strict=True) if gradient is not None}
         if any(k >= len(results) or differs(context.expected[k], results[k], rerun.tolerance) for k in used):
@@ -65,27 +67,31 @@ class _Recomputed(torch.autograd.Function):
             )
         used = {k: gradient for k, gradient in used.items() if results[k].requires_grad}
         wanted = {id(each): each for each in sources if each.requires_grad and used}
-        found = (
-            torch.autograd.grad(
-                [results[k] for k in used], list(wanted.values()), list(used.values()), True, goes_on, allow_unused=True
+        ends, starts = [results[k] for k in used], list(wanted.values())
+        with _without_hooks(starts):
+            found = (
+                torch.autograd.grad(ends, starts, [*used.values()], True, goes_on, allow_unused=True) if used else ()
             )
-            if wanted
-            else ()
-        )
         by_source = dict(zip(wanted, found, strict=True))
         return None, None, *(by_source.pop(id(each), None) for each in sources)
 
 
 @contextlib.contextmanager
-def _in_modes(modes: Sequence[tuple[torch.nn.Module, bool]]) -> Iterator[None]:
-    changed = [module for module, was_training in modes if module.training != was_training]
-    for module in changed:
-        module.training = not module.training
-    try:
+def _without_autocast(sources: Sequence[torch.Tensor]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device in {each.device.type for each in sources}:
+            stack.enter_context(torch.autocast(device, enabled=False))
         yield
-    finally:
-        for module in changed:
-            module.training = not module.training
+
+
+@contextlib.contextmanager
+def _without_hooks(sources: Sequence[torch.Tensor]) -> Iterator[None]:
+    """A hook that was added since the call will see its gradient when that leaves us, and must not see it twice."""
+    with contextlib.ExitStack() as stack:
+        for hooks in filter(None, map(private.gradient_hooks_of, sources)):
+            stack.callback(hooks.update, dict(hooks))
+            hooks.clear()
+        yield
 
 
 def differs(ours: Any, eagers: Any, tolerance: float) -> bool:
@@ -100,14 +106,34 @@ def obstacle_to_rerunning(inputs: Sequence[torch.Tensor], weights: Sequence[torc
     """Given those that require gradients, why a second run could not tell them, if there is a reason."""
     if not all(weight.is_leaf for weight in weights):
         return "one of its weights is itself computed from others"
-    if any(map(private.has_gradient_hooks, weights)):
+    if any(map(private.gradient_hooks_of, weights)):
         return "one of its weights has a hook on its gradient"
-    own, seen = set(map(id, weights)), set()
-    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(each).node for each in inputs] if weights else []
+    own = set(map(id, weights))
+    if own and any(id(getattr(node, "variable", None)) in own for node in _nodes_behind(inputs)):
+        return "an argument is computed from its own weights"
+    return None
+
+
+def obstacle_in_history(results: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> str | None:
+    """The same, given eager's results that require gradients, and those of the trace's tensors that do."""
+    for node in _nodes_behind(results, sources):
+        if node.name() == "torch::autograd::AccumulateGrad":
+            return "the model then uses a tensor that it otherwise does not"
+        if "Checkpoint" in node.name():
+            return "the model has a reentrant checkpoint"
+    distinct = list({id(each): each for each in results}.values())
+    # A write to the whole would change the gradient of the part.
+    if any(distinct[k].is_contiguous() for group in overlapping(distinct) for k in group):
+        return "one result is a view of another"
+    return None
+
+
+def _nodes_behind(ends: Sequence[torch.Tensor], starts: Sequence[torch.Tensor] = ()) -> Iterator[Any]:
+    """Those of autograd's graph that lead to the `ends`, and come after the `starts`."""
+    seen = {torch.autograd.graph.get_gradient_edge(each).node for each in starts}
+    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(each).node for each in ends]
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)
-            if id(getattr(node, "variable", None)) in own:
-                return "an argument is computed from its own weights"
+            yield node
             nodes += (earlier for earlier, _ in node.next_functions)
-    return None

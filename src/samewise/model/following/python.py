@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 from samewise.capture import private
@@ -21,6 +23,7 @@ from samewise.capture.holders import (
     Place,
     Variable,
 )
+from samewise.capture.runs import LOCK
 from samewise.capture.survey import Survey
 from samewise.model.following.layouts import Row, rows_of, version_word
 from samewise.model.following.words import ADDRESS, ALL_BITS, EXPECTED, Words, read
@@ -135,6 +138,18 @@ class PythonWatch:
             self._entries = now
             self._tables = self._tabulate()
         return changes
+
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Inside, all that can be set is as it was when the watch held. Other threads' compiled calls wait."""
+        with contextlib.ExitStack() as stack:
+            if not self.holds():
+                stack.enter_context(LOCK)
+                for holder, before in list(self._entries.values()):
+                    if holder.can_be_set and holder.changes(before, now := holder.read()):
+                        stack.callback(holder.restore, now)
+                        holder.restore(before)
+            yield
 
     def _tabulate(self) -> _Tables:
         versioned: list[tuple[Row, _Entry]] = []
