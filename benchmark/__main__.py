@@ -2,6 +2,7 @@
 
   python -m benchmark [WORKLOAD...]      a model, model@size (resnet50@16x224x224, bert@4x384), `extra` or `all`
   python -m benchmark scaling [PART...]  threads, sizes, attention, overhead
+  python -m benchmark precision [WORKLOAD...]  time against error, on pretrained models: real-resnet50 and others
 
 A time is the median over all turns. The first result is timed from the model, with an empty cache, and includes any
 export. Memory is what an engine adds to a process that already holds PyTorch and the model.
@@ -13,11 +14,12 @@ import argparse
 import dataclasses
 import importlib.metadata
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
-from benchmark import machine, scaling, tables, workloads
+from benchmark import machine, pretrained, scaling, tables, tradeoffs, workloads
 from benchmark.chart import chart
-from benchmark.engines import ENGINES
+from benchmark.engines import ENGINES, IN_FLOAT32, LOWERING
 from benchmark.race import race
 from benchmark.results import Entry, Results
 
@@ -40,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _measure(names: list[str], options: argparse.Namespace) -> Results:
+def _measure(names: list[str], engines: Iterable[str], options: argparse.Namespace) -> Results:
     installed = {package.name.lower(): package.version for package in importlib.metadata.distributions()}
     versions = {name: installed[name] for name in _PACKAGES if name in installed}
     results = Results(machine.processor(), options.threads, 0, versions, ())
@@ -48,18 +50,29 @@ def _measure(names: list[str], options: argparse.Namespace) -> Results:
         print(f"racing {name}", file=sys.stderr)
         # Other work on the machine can only lower the peak, so the best of several measurements is the truest.
         peak = max(results.peak_flops, machine.peak_flops(options.threads))
-        finished = race(name, [Entry(engine, options.threads) for engine in options.engines or ENGINES], options.turns)
+        finished = race(name, [Entry(engine, options.threads) for engine in engines], options.turns)
         results = dataclasses.replace(results, peak_flops=peak, races=(*results.races, finished))
         if options.json:
             results.write(options.json)
     return results
 
 
+def _trade_precision(names: list[str], options: argparse.Namespace) -> int:
+    results = Results.read(options.source) if options.source else _measure(names, options.engines or LOWERING, options)
+    faults = list(tradeoffs.faults(results))
+    heading = f"{results.processor}, {results.threads} threads."
+    print(heading, tradeoffs.times(results), tradeoffs.leads(results), *(fault for _, fault in faults), sep="\n\n")
+    if options.chart:
+        options.chart.write_text(tradeoffs.chart(results), encoding="utf-8")
+    return int(any(entry.is_ours for entry, _ in faults))
+
+
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
-    if not set(options.engines or ()) <= set(ENGINES):
-        parser.error(f"the engines are {','.join(ENGINES)}")
+    engines = LOWERING if options.names[:1] == ["precision"] else IN_FLOAT32
+    if not set(options.engines or ()) <= set(engines):
+        parser.error(f"the engines are {','.join(engines)}")
     if min(options.threads, options.turns) < 1:
         parser.error("--threads and --turns must be at least 1")
     if options.names[:1] == ["scaling"]:
@@ -69,6 +82,10 @@ def main() -> int:
         for part in parts:
             print(scaling.measure(part, options.engines or ["samewise"], options.threads, options.turns), end="\n\n")
         return 0
+    if engines is LOWERING:
+        if not set(names := options.names[1:] or list(pretrained.BUILDERS)) <= set(pretrained.BUILDERS):
+            parser.error(f"precision takes some of {' '.join(pretrained.BUILDERS)}")
+        return _trade_precision(names, options)
 
     names = [name for word in options.names or workloads.STANDARD for name in _GROUPS.get(word, [word])]
     try:
@@ -76,7 +93,7 @@ def main() -> int:
             workloads.parse(name)
     except ValueError as error:
         parser.error(str(error))
-    results = Results.read(options.source) if options.source else _measure(names, options)
+    results = Results.read(options.source) if options.source else _measure(names, options.engines or engines, options)
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     heading = f"{tables.conditions(results)}.\n{versions}."
     print(heading, tables.details(results), tables.summary(results), *tables.failures(results.races), sep="\n\n")

@@ -16,6 +16,7 @@ import torch
 from benchmark import memory
 from benchmark.engines import ENGINES, Run
 from benchmark.results import Entry
+from benchmark.workloads import Workload
 
 _TURN_SECONDS = 0.4
 _LEAST_CALLS = 2
@@ -34,7 +35,7 @@ def compete(pipe: Connection, entry: Entry, workload_file: Path, folder: Path) -
     torch.set_num_threads(entry.threads)
     torch.set_grad_enabled(False)
     try:
-        workload, expected = torch.load(workload_file, weights_only=False)
+        workload, expected, judged = torch.load(workload_file, weights_only=False)
         memory.reset_peak()
         baseline = memory.peak_bytes()
 
@@ -49,6 +50,7 @@ def compete(pipe: Connection, entry: Entry, workload_file: Path, folder: Path) -
                 (torch.as_tensor(result).reshape(expected.shape) - expected).abs().max() / expected.abs().max()
             ),
         )
+        entry = dataclasses.replace(entry, rms=rms_error(run, workload, judged)) if judged else entry
         del result
         gc.collect()
         memory.reset_peak()
@@ -62,6 +64,16 @@ def compete(pipe: Connection, entry: Entry, workload_file: Path, folder: Path) -
             pipe.send(dataclasses.replace(entry, seconds=seconds, running_bytes=running, peak_bytes=peak))
     except Exception as error:
         pipe.send(dataclasses.replace(entry, failure=f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"))
+
+
+def rms_error(run: Run, workload: Workload, expected: list[torch.Tensor]) -> float:
+    """Every engine reads the workload's own inputs, so each judged call is copied there."""
+    results = []
+    for call in workload.judged:
+        for place, x in zip(workload.inputs, call, strict=True):
+            place.copy_(x)
+        results.append(torch.as_tensor(run()).clone())
+    return float((torch.stack(results) - torch.stack(expected)).norm() / torch.stack(expected).norm())
 
 
 def _turn(run: Run) -> list[float]:

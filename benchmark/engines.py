@@ -1,7 +1,8 @@
-"""The ways to run a workload. Each peer gets its best case: a build for the one size that is raced, in float32."""
+"""The ways to run a workload. Each peer gets its best case: a build for the one size that is raced."""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 
+from benchmark import quantising
 from benchmark.models import FEATURES
 from benchmark.workloads import Workload
 
@@ -41,6 +43,14 @@ def _samewise_resized(workload: Workload, threads: int, _folder: Path) -> Run:
     return lambda: compiled(*workload.inputs)
 
 
+def _samewise_within(tolerance: float, workload: Workload, threads: int, _folder: Path) -> Run:
+    import samewise
+
+    settings = {"tolerance": tolerance, "calibration": workload.calibration}
+    compiled = samewise.compile(workload.model, workload.inputs, fallback=False, threads=threads, **settings)
+    return lambda: compiled(*workload.inputs)
+
+
 def _eager(workload: Workload, _threads: int, _folder: Path) -> Run:
     return lambda: workload.model(*workload.inputs)
 
@@ -54,12 +64,28 @@ def _onnxruntime(workload: Workload, threads: int, folder: Path) -> Run:
     return _session(_export(workload, folder), workload, threads)
 
 
+def _onnxruntime_int8(workload: Workload, threads: int, folder: Path) -> Run:
+    return _session(quantising.for_onnxruntime(_export(workload, folder), workload), workload, threads)
+
+
 def _openvino(workload: Workload, threads: int, folder: Path) -> Run:
+    # Left alone, it computes in bfloat16 wherever the CPU can.
+    return _request(_export(workload, folder), workload, threads, INFERENCE_PRECISION_HINT="f32")
+
+
+def _openvino_default(workload: Workload, threads: int, folder: Path) -> Run:
+    return _request(_export(workload, folder), workload, threads)
+
+
+def _openvino_int8(workload: Workload, threads: int, folder: Path) -> Run:
+    return _request(quantising.for_openvino(_export(workload, folder), workload), workload, threads)
+
+
+def _request(file: str, workload: Workload, threads: int, **hints: Any) -> Run:
     import openvino
 
-    # Left alone, it computes in bfloat16 wherever the CPU can.
-    hints = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    request = openvino.Core().compile_model(_export(workload, folder), "CPU", hints).create_infer_request()
+    hints |= {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(file, "CPU", hints).create_infer_request()
     arrays = [x.numpy() for x in workload.inputs]
     return lambda: request.infer(arrays, share_inputs=True)[0]
 
@@ -111,7 +137,7 @@ def _booster(workload: Workload) -> Any:
     return lightgbm.Booster(model_str=workload.model.lightgbm_text)
 
 
-ENGINES = {
+IN_FLOAT32 = {
     "samewise": Engine(_samewise),
     "samewise-resized": Engine(_samewise_resized),
     "eager": Engine(_eager),
@@ -122,3 +148,14 @@ ENGINES = {
     "ort-trees": Engine(_onnxruntime_trees, ("onnxruntime", "onnxmltools"), forest_only=True),
     "tl2cgen": Engine(_tl2cgen, ("tl2cgen", "treelite"), forest_only=True),
 }
+
+# These may lower precision, and are raced on workloads that have inputs to calibrate on.
+LOWERING = {
+    "samewise": IN_FLOAT32["samewise"],
+    **{f"samewise@{t}": Engine(functools.partial(_samewise_within, t)) for t in (0.002, 0.01, 0.1)},
+    "onnxruntime": IN_FLOAT32["onnxruntime"],
+    "onnxruntime-int8": Engine(_onnxruntime_int8, IN_FLOAT32["onnxruntime"].packages),
+    "openvino-default": Engine(_openvino_default, IN_FLOAT32["openvino"].packages),
+    "openvino-int8": Engine(_openvino_int8, (*IN_FLOAT32["openvino"].packages, "nncf")),
+}
+ENGINES = IN_FLOAT32 | LOWERING

@@ -33,7 +33,7 @@ _NO_TELEMETRY = {"CI": "true", "ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TEL
 def race(name: str, entries: Sequence[Entry], turns: int) -> Race:
     """Fills in `entries`, which name an engine and a number of threads."""
     os.environ.update(_NO_TELEMETRY)
-    is_forest = workloads.parse(name)[0] == "forest"
+    is_forest = name.partition("@")[0] == "forest"
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         file = Path(folder) / "workload.pt"
         flops = _save(name, file)
@@ -52,7 +52,9 @@ def race(name: str, entries: Sequence[Entry], turns: int) -> Race:
 def _save(name: str, file: Path) -> int:
     workload = workloads.build(name)
     expected, flops = workloads.run_and_count(workload)
-    torch.save((workload, expected), file)
+    with torch.no_grad():
+        judged = [workload.model(*call) for call in workload.judged]
+    torch.save((workload, expected, judged), file)
     return flops
 
 

@@ -23,6 +23,7 @@ class Entry:
     peak_bytes: int = 0
     running_bytes: int = 0
     error: float = 0
+    rms: float = 0  # Of the error over that of the result, on a workload's judged inputs.
 
     @property
     def is_ours(self) -> bool:

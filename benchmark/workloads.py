@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmark import models
+from benchmark import models, pretrained
 
 STANDARD = ("effnetv2", "mobilenetv3", "resnet50", "unet", "bert", "minilm", "forest")
 EXTRA = (
@@ -25,6 +25,8 @@ class Workload:
     model: nn.Module
     inputs: tuple[Tensor, ...]
     other_inputs: tuple[Tensor, ...]  # At another size, for an engine that is built at one size and run at another.
+    calibration: pretrained.Calls = ()
+    judged: pretrained.Calls = ()
 
 
 def _images(batch: int, height: int, width: int) -> tuple[Tensor, ...]:
@@ -82,9 +84,12 @@ def parse(name: str) -> tuple[str, tuple[int, ...]]:
 
 
 def build(name: str) -> Workload:
+    torch.manual_seed(0)
+    if name in pretrained.BUILDERS:
+        module, calibration, judged = pretrained.BUILDERS[name]()
+        return Workload(module, tuple(x.clone() for x in judged[0]), (), calibration, judged)
     model, size = parse(name)
     recipe = _RECIPES[model]
-    torch.manual_seed(0)
     return Workload(recipe.model(), recipe.inputs(*size), recipe.inputs(*recipe.other_size))
 
 

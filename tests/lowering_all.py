@@ -32,7 +32,8 @@ class Layers(nn.Module):
 
 
 @contextlib.contextmanager
-def lowered_to(name, dots=None):
+def lowered_to(name, **changes):
+    """`changes` are made to this machine's target."""
     lower = variant.lower_recording
 
     def marked(*args, **kwargs):
@@ -42,9 +43,9 @@ def lowered_to(name, dots=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(variant, "lower_recording", marked)
-        if dots is not None:
+        if changes:
             host = runnable_targets()[0]
-            patch.setitem(TARGETS, host, dataclasses.replace(TARGETS[host], name="emulated", dots=dots))
+            patch.setitem(TARGETS, host, dataclasses.replace(TARGETS[host], name="emulated", **changes))
         yield
 
 

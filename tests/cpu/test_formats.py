@@ -34,6 +34,19 @@ def test_each_layer_is_within_the_error_of_its_format(name):
                 assert not x.numel() or 1e-5 < relative_error(ours, theirs) < ERRORS[name]
 
 
+@pytest.mark.parametrize("name", ["int16", "int8", "int4 weights"])
+def test_the_tiles_of_avx512_give_the_same_on_many_threads(name, monkeypatch):
+    model = nn.Sequential(nn.Conv2d(24, 64, 3, padding=1), nn.Conv2d(64, 70, 1))
+    x, emulated = torch.randn(3, 24, 17, 13), tuple(dot.emulated for dot in TARGETS["avx512"].dots)
+    with lowered_to(name):
+        expected = samewise.compile(model, (x,), threads=1)(x)
+    monkeypatch.setenv("SAMEWISE_GUARD_PAGES", "1")
+    with lowered_to(name, lanes=16, registers=32, dots=emulated):
+        fast = samewise.compile(model, (x,), threads=7)
+        assert relative_error(fast(x), expected) < 0.2 * relative_error(expected, model(x))
+        assert torch.equal(fast(x[1:2]), fast(x)[1:2])
+
+
 @pytest.mark.parametrize("name", ["int16", "int8"])
 def test_every_dot_gives_the_same_sums(name):
     model, x = nn.Linear(300, 21, bias=False), torch.randn(13, 300)

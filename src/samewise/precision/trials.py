@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from pathlib import Path
@@ -65,7 +66,8 @@ class Runner:
         self.model, self.samples, self._activity = model, samples, activity
         self.anatomy = functools.cache(_anatomy)
         self._expected: list[Tensors] = []
-        self._unlowered = Trial(self, PrecisionPlan())
+        # A cycle would keep the variants that a plan replaces, and their weights, until the next collection.
+        self._unlowered = Trial(weakref.proxy(self), PrecisionPlan())
         self._seen: dict[int, Seen] = {}
 
     def counted(self, items: Sequence[Item], title: str) -> Iterator[Item]:
