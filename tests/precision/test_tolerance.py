@@ -165,6 +165,21 @@ def test_state_is_covered_in_the_order_of_the_calls_and_left_as_it_was(in_buffer
     assert fast.precision.error is not None
 
 
+def test_a_model_that_draws_is_compared_on_the_same_numbers_and_the_generator_is_left_alone():
+    model, samples = nn.Sequential(nn.Linear(128, 128), nn.Dropout()), rows(4)
+    before = torch.get_rng_state()
+    with pytest.warns(samewise.FallbackWarning):
+        fast = samewise.compile(model, samples[0], tolerance=0.1, calibration=samples)
+    assert 1e-3 < fast.precision.error < 0.1
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_complex_result_is_measured_and_is_no_decision():
+    model, samples = network(), rows(4)
+    fast = samewise.compile(lambda x: torch.fft.rfft(model(x)), samples[0], tolerance=0.1, calibration=samples)
+    assert 1e-3 < fast.precision.error < 0.1 and not fast.precision.decisions
+
+
 def test_a_changed_model_keeps_full_precision_until_it_is_calibrated_again():
     model, samples = network(), rows()
     fast = samewise.compile(model, samples[0], tolerance=0.1, calibration=samples)

@@ -11,6 +11,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from samewise.capture.marks import random_state_kept
 from samewise.ir.formats import PrecisionPlan
 from samewise.model.live import LiveModel
 from samewise.precision.ladder import Ladder
@@ -62,7 +63,8 @@ class Calibration:
         self._rater.note(self._rating[1:])
         unseen = self._all[len(self._rating) :] or self._all
         # Centres that are fitted to all the samples would hide their error.
-        ladder = self._rater.ladder(count > len(self._rating))
+        with random_state_kept():
+            ladder = self._rater.ladder(count > len(self._rating))
         trial = self._climb(ladder, unseen[: _within(_TRIAL_CYCLES / cycles, *_TRIAL_SAMPLES)])
         return trial, self._report(trial)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from samewise.capture.replay import slots_read_by
 from samewise.capture.state import slots_that_follow
+from samewise.ir.dtypes import BOOL, DType
 from samewise.ir.trace import Slot, Step, TensorExample, Trace
 
 # These give floats, but in steps.
@@ -29,7 +30,7 @@ def choices_in(trace: Trace, products: Container[int]) -> list[Choice]:
     """`products` are the numbers of the steps that may be lowered."""
     sources = {id(step) for number, step in enumerate(trace.steps) if number in products}
     touched = slots_that_follow(trace, set(), lambda step: id(step) in sources)
-    floats = {each.slot for each in trace.examples if getattr(each.dtype, "is_float", False)}
+    floats = {each.slot for each in trace.examples if not _is_whole(each)}
     used = {*trace.outputs, *(slot for step in trace.steps for slot in slots_read_by(step))}
     found = []
     for number, step in enumerate(trace.steps):
@@ -47,4 +48,5 @@ def name_of(step: Step) -> str:
 
 
 def _is_whole(result: object) -> bool:
-    return isinstance(result, TensorExample) and not getattr(result.dtype, "is_float", True)
+    dtype = getattr(result, "dtype", None)
+    return isinstance(dtype, DType) and (dtype.is_integer or dtype is BOOL)

@@ -144,8 +144,8 @@ def harms_of(visit: Visit, balances: Mapping[Layer, Balance], random: torch.Gene
 
 
 def _probe(result: torch.Tensor, random: torch.Generator) -> torch.Tensor:
-    size = result.nan_to_num(0, 0, 0).double().norm().clamp(min=1e-30)
-    return torch.randn(result.shape, generator=random).div(size).to(result.dtype)
+    size = result.abs().nan_to_num(0, 0, 0).double().norm().clamp(min=1e-30)
+    return torch.randn(result.shape, generator=random, dtype=result.dtype).div(size)
 
 
 class _Tap:
