@@ -26,7 +26,7 @@ class Interposer:
         """It times nothing."""
 
     def run(self, variant: Variant, inputs: Sequence[Any], arrays: Arrays) -> list[Any]:
-        raise NotImplementedError
+        return variant.run(inputs, arrays)
 
 
 class Dispatcher:

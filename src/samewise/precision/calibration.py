@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 
 from samewise.capture.marks import random_state_kept
 from samewise.ir.formats import PrecisionPlan
+from samewise.model.dispatching import Interposer
 from samewise.model.live import LiveModel
 from samewise.precision.ladder import Ladder
 from samewise.precision.measuring import error_of
@@ -53,6 +54,9 @@ class Calibration:
     def run(self) -> tuple[Trial, Precision]:
         """Raises `ValueError` if the model rejects a sample, or misses the tolerance with nothing lowered."""
         self.runner.run_eagerly()
+        if not all(each.program.graph.is_one_segment for each in self.runner.model.all_variants()):
+            # A model that takes too many paths is split into parts, which name their weights in their own way.
+            self.runner.run(self._all, Interposer(), "tracing", lambda *_: None)
         self._rater.note(self._all[:1])
         cycles, count = max(self._rater.cycles, 1.0), len(self._all)
         # Each example is a call of another kind.
