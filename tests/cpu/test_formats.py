@@ -112,7 +112,8 @@ def test_weights_of_16_bits_stay_at_that_width(dtype):
     model = nn.Sequential(nn.Conv2d(8, 20, 3, 2), nn.Flatten(2), nn.Linear(9, 37)).to(dtype)
     x = torch.randn(2, 8, 7, 7, dtype=dtype)
     assert_same_as_eager(model[0], (x,), (x[:1, :, :5],))
-    assert_same_as_eager(nn.Linear(300, 37).to(dtype), *((torch.randn(n, 300, dtype=dtype),) for n in (1, 20)))
+    assert_same_as_eager(nn.Linear(900, 37).to(dtype), *((torch.randn(n, 900, dtype=dtype),) for n in (1, 3, 20)))
+    assert_same_as_eager(nn.Conv2d(100, 20, 3, 2, 1).to(dtype), (torch.randn(1, 100, 9, 9, dtype=dtype),))
     program = program_of(model, x)
     program.build()
     products = [node for node in program.executable.graph.nodes if isinstance(node, Product)]

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from samewise.codegen.builder import Register
 from samewise.codegen.emitter import Emitter, Lanes
-from samewise.codegen.instructions import kind_of
+from samewise.codegen.instructions import cast, kind_of
 from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
 from samewise.cpu.kernels.epilogues import TileEpilogue
 from samewise.cpu.kernels.tiles import (
@@ -26,6 +26,7 @@ from samewise.cpu.kernels.tiles import (
     outgrows_caches,
     unrolling,
 )
+from samewise.ir.dtypes import FLOAT32
 from samewise.ir.expr import Expr, lowest, variable
 from samewise.ir.layout import as_one_axis, linear_in
 from samewise.ir.scalars import clamp, equal, maximum, select
@@ -140,15 +141,17 @@ class _Generator:
             following = weights.at(((tap_end - 1) * depth + k_end) * self.width + f.select(is_last, leap, 0), self.kind)
             prefetch = Prefetch(following, tiles, self.itemsize * self.width * self.unrolled)
             steps = Steps(k, k_end, self.unrolled, prefetch, is_long=lowest(self.depth) >= _LONG_DEPTH)
+            wide = self._widened(weights, tap * depth + k, (tap_end - 1) * depth + k_end, count)
             with f.loop(0, count, self.height) as row:
                 kept, left = self.sums.at(row * spacing), panel * self.width
 
                 def tile(columns: int | None, height: int) -> None:
-                    sums = Accumulators(f, height, self.node.tile.vectors, self.lanes, columns, self.node.panels.dtype)
+                    source, dtype = (weights, self.node.panels.dtype) if height == self.heights[0] else (wide, FLOAT32)
+                    sums = Accumulators(f, height, self.node.tile.vectors, self.lanes, columns, dtype)
                     with f.loop(tap, tap_end) as t:
                         entries = self.table.at(t * self.table_stride + row, "ptr")
                         starts = [f.load(entries.at(i, "ptr"), "ptr") for i in range(height)]
-                        own = weights.at(t * depth * self.width, self.kind)
+                        own = source.at(t * depth * self.width, sums.kind)
                         sums.add_products(starts, frame.size(self.stride), own, steps)
                     with f.when((tap | k) > 0):
                         sums.add(kept, self.width)
@@ -160,6 +163,21 @@ class _Generator:
                     by_height(f, count - row, self.heights, functools.partial(tile, columns))
                 with f.when(is_last):
                     self.epilogue.store(kept, first + row, f.minimum(count - row, self.height), left)
+
+    def _widened(self, weights: Register, start: Register, end: Register, count: Register) -> Register:
+        """A panel in float32, of which the steps from `start` to `end` can be read.
+
+        Widening in the inner loop takes the place of multiplications, so only the lowest tile does that.
+        """
+        frame, f, dtype = self.frame, self.f, self.node.panels.dtype
+        if dtype is FLOAT32 or len(self.heights) == 1:
+            return weights
+        wide = frame.scratch(self.tap_step * self.depth_step * self.width * 4).at(0 - start * self.width)
+        with f.when(count > self.heights[0]), f.loop(start * self.width, end * self.width, self.width) as k:
+            for j in range(0, self.width, self.lanes):
+                narrow = f.load(weights.at(k + j, self.kind), self.kind, self.lanes)
+                f.store(cast(narrow, dtype, FLOAT32), wide.at(k + j))
+        return wide
 
     def _each_width(self, panel: Register) -> Iterator[int | None]:
         """Gives the columns of each shape of tile, inside the branch for the panels that have it."""
