@@ -3,6 +3,7 @@
 import itertools
 import math
 import operator
+import sys
 
 import pytest
 from hypothesis import given
@@ -214,3 +215,12 @@ def test_what_sizes_leave_open_stays_open():
     condition = NAMES["h"] <= NAMES["w"]
     assert isinstance(condition, Expr)
     assert condition.dtype is BOOL
+
+
+def test_no_python_runs_when_an_expression_dies():
+    """A Ctrl-C that came then would be ignored."""
+    size, events, earlier = symbol("short-lived") * 3 + 1, [], sys.getprofile()
+    sys.setprofile(lambda _, event, __: events.append(event))
+    del size
+    sys.setprofile(earlier)
+    assert "call" not in events

@@ -24,9 +24,17 @@ LARGEST_SIZE = 2**48  # No address space is larger, and a double holds every who
 NO_VARIABLES: frozenset[Expr] = frozenset()
 
 _PYTHON_TYPES = {bool: BOOL, int: INDEX, complex: DType.COMPLEX128}
-_interned: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
+# A `WeakValueDictionary` runs Python whenever a value dies, and a Ctrl-C that came then would be ignored.
+_interned: dict[Hashable, _Entry] = {}
+_dead: list[_Entry] = []
 _serials = itertools.count()
 _interning = forking.awaited(threading.RLock())
+
+
+class _Entry(weakref.ref["Expr"]):
+    __slots__ = ("key",)
+
+    key: Hashable
 
 
 @final
@@ -146,8 +154,7 @@ class Expr:
 def make(op: str, dtype: DType, args: Shape, detail: Any = None, low: Any = None, high: Any = None) -> Expr:
     # -0.0 equals 0.0 and NaN equals nothing, so a float constant is known by its spelling.
     key = (op, dtype, args, repr(detail) if op == "constant" else detail)
-    node = _interned.get(key)
-    if node is not None:
+    if (entry := _interned.get(key)) is not None and (node := entry()) is not None:
         return node
     node = Expr()
     node.op, node.dtype, node.args, node.detail, node.serial = op, dtype, args, detail, next(_serials)
@@ -167,8 +174,20 @@ def make(op: str, dtype: DType, args: Shape, detail: Any = None, low: Any = None
         variables = variables.difference(detail[1])
     node.variables, node.reads = variables, reads
     node.samples = _samples(node) if dtype is INDEX and not variables and not reads else None
+    return _intern(key, node)
+
+
+def _intern(key: Hashable, node: Expr) -> Expr:
     with _interning:
-        return _interned.setdefault(key, node)
+        while _dead:
+            if _interned.get((entry := _dead.pop()).key) is entry:
+                del _interned[entry.key]
+        if key in _interned and (earlier := _interned[key]()) is not None:
+            return earlier
+        entry = _Entry(node, _dead.append)
+        entry.key = key
+        _interned[key] = entry
+        return node
 
 
 def _restored(op: str, dtype: DType, args: Shape, detail: Any, low: Any, high: Any) -> Term:
