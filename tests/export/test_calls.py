@@ -227,6 +227,25 @@ def test_writes_reach_inputs_and_buffers_unless_the_call_fails(tmp_path):
     assert [each.tolist() for each in (*exported(x, torch.tensor([1])), x)] == [[2] * 3, [101], [2] * 4]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8, torch.float16])
+def test_rows_that_are_written_in_place_are_taken_back_if_the_call_fails(tmp_path, dtype):
+    def model(x, rows, wanted):
+        x[0] += 1
+        x.index_add_(0, rows, x[:1].expand(len(rows), -1).clone())
+        return x[1][x[1] > 2][wanted]
+
+    def call(rows, wanted):
+        return torch.arange(200).view(40, 5).to(dtype), torch.tensor(rows), torch.tensor(wanted)
+
+    exported = Exported(tmp_path, model, call([1, 0, 1], [0]))
+    for x, *others in (call([1, 0, 1], [5]), call([1, 40], [0])):
+        before = x.clone()
+        assert exported(x, *others)[0] is Status.BAD_INPUT
+        assert torch.equal(x, before)
+    ours, theirs = call([1, 0, 1], [4]), call([1, 0, 1], [4])
+    torch.testing.assert_close((*exported(*ours), ours[0]), (model(*theirs), theirs[0]))
+
+
 def test_a_written_input_may_overlap_no_other(tmp_path):
     exported, x = Exported(tmp_path, lambda a, b: a.add_(1) * b, (torch.ones(2), torch.ones(2))), torch.ones(4)
     assert exported(x[:2], x[1:3])[0] is Status.NOT_SAVED

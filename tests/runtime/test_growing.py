@@ -95,6 +95,15 @@ def test_a_call_that_raises_leaves_the_cache_as_it_was():
     twins.step()
 
 
+def test_a_cache_that_is_given_other_memory_has_no_room():
+    twins = Twins(step)
+    with pytest.raises(RuntimeError):
+        twins.fast(twins.ours, torch.randn(1, 3, 1, 16))
+    for cache in (twins.ours, twins.theirs):
+        cache.keys.data = cache.keys.flip(2).contiguous()
+    twins.step()
+
+
 def test_other_models_take_a_cache_that_has_room():
     twins = Twins(step)
     assert not twins.ours.keys.is_contiguous()

@@ -6,6 +6,7 @@ longer tensor in the same memory. That is invisible only while nothing else refe
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
 from collections.abc import Sequence
@@ -38,13 +39,17 @@ rooms: dict[int, Room] = {}
 
 def register(tensor: Any, axis: int, capacity: int, start: int, layout: tuple[Any, ...], kind: TensorKind) -> None:
     key = id(tensor)
-    rooms[key] = Room(axis, capacity, start, layout, kind, weakref.ref(tensor, lambda _: rooms.pop(key, None)))
+    # In a callback that is written in Python, a Ctrl-C would be ignored.
+    rooms[key] = Room(axis, capacity, start, layout, kind, weakref.ref(tensor, functools.partial(rooms.pop, key)))
 
 
 def room_of(tensor: Any) -> Room | None:
-    """None also if its owner has reshaped it in place."""
+    """A tensor that its owner has reshaped in place, or given other memory, loses its room."""
     room = rooms.get(id(tensor))
-    return room if room is not None and room.layout == (tensor.data_ptr(), tensor.shape, tensor.stride()) else None
+    if room is None or room.layout == (tensor.data_ptr(), tensor.shape, tensor.stride()):
+        return room
+    rooms.pop(id(tensor), None)
+    return None
 
 
 def is_alone(leaves: Sequence[Any], position: int) -> bool:
