@@ -16,6 +16,7 @@ from samewise.options import read_options
 from samewise.precision.report import Precision
 from samewise.runtime.engine import Engine
 from samewise.saving.container import Array, pack, write_arrays, write_atomically
+from samewise.saving.coverage import Coverage
 from samewise.saving.loaded import SavedModel, load_pickled
 
 if TYPE_CHECKING:
@@ -83,18 +84,19 @@ class CompiledModel:
         print(found)
         return found
 
-    def save(self, path: str | os.PathLike[str], *, keep_float32: bool = True) -> list[str]:
+    def save(self, path: str | os.PathLike[str], *, keep_float32: bool = True) -> Coverage:
         """Writes one file, atomically, which `samewise.load` runs on any CPU and without PyTorch.
 
-        The model is first traced on the paths that other sizes would take. The result describes each path that the
-        file still lacks: a call that takes it will raise, unless such a call has been made before saving.
+        The model is first traced on the paths that other sizes would take. The result prints as a sentence that
+        says whether the file is safe to ship. It is also a list of the paths that the file still lacks: a call that
+        takes one will raise, unless such a call has been made before saving.
 
         A model with a tolerance keeps its formats. Without `keep_float32`, the weights of its lowered layers take half
         the bytes, and the tolerance is checked again with those.
         """
-        arrays, uncovered = self._arrays(keep_float32)
+        arrays, coverage = self._arrays(keep_float32)
         write_atomically(Path(path), lambda file: write_arrays(file, arrays))
-        return uncovered
+        return coverage
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles as the saved file. The target and the number of threads are those of the process that unpickles."""
@@ -110,10 +112,11 @@ class CompiledModel:
         CompiledModel.__init__(twin, self._model.twin(memo))
         return twin
 
-    def _arrays(self, keep_float32: bool = True) -> tuple[dict[str, Array], list[str]]:
+    def _arrays(self, keep_float32: bool = True) -> tuple[dict[str, Array], Coverage]:
         """The arrays of the saved file, and the paths that it lacks."""
         if isinstance(self._model, SavedModel):
-            return self._model.arrays(keep_float32), []
+            summary = "The file takes the same calls as the one that this model was loaded from."
+            return self._model.arrays(keep_float32), Coverage((), summary, self.variants)
         from samewise.saving.exploring import explored_arrays
 
         return explored_arrays(self._model, keep_float32)
