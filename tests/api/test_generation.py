@@ -92,3 +92,18 @@ def test_two_threads_generate_at_once_to_streamers():
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(streamed, [fast] * 4, prompts)) == [streamed(plain, each) for each in prompts]
+
+
+def test_prompts_calibrate_decoding_too():
+    torch.manual_seed(0)
+    sizes = SIZES | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "initializer_range": 0.02}
+    plain = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).eval()
+    prompts = [prompt(1, 64) for _ in range(4)]
+    fast = samewise.accelerate(copy.deepcopy(plain), tolerance=0.02, calibration=prompts)
+    settings = {"output_logits": True, "return_dict_in_generate": True}
+    steps = fast.generate(**prompt(1, 9), min_new_tokens=20, max_new_tokens=20, **settings)
+    with torch.no_grad():
+        expected = plain(steps.sequences).logits[0, 8:-1]
+    assert 1e-4 < (torch.cat(steps.logits) - expected).norm() / expected.norm() < 0.02
+    # For the prompts alone, the wider weights would be as fast.
+    assert "int8 weights" in {layer.format for layer in fast.forward.precision.layers}

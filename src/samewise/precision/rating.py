@@ -10,9 +10,10 @@ import torch
 
 from samewise.calls.arrays import Arrays
 from samewise.codegen.extensions import with_checked_dots
-from samewise.cpu.passes.costs import cycles
+from samewise.cpu.passes.costs import cycles, cycles_row_by_row
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.formats import Layer, Rounding
+from samewise.ir.graph import MatMul
 from samewise.ir.trace import Slot, Trace
 from samewise.model.dispatching import Interposer
 from samewise.precision.ladder import ROUNDINGS, Ladder
@@ -24,7 +25,12 @@ from samewise.runtime.variant import Variant
 
 
 class Rater(Interposer):
-    """Notes each run of a variant, to be replayed."""
+    """Notes each run of a variant, to be replayed. `cycles` are those of all the runs, with nothing lowered.
+
+    If the model can `generate`, a sample is a prompt, and its layers are also rated for a reply of the same length.
+    That comes a row at a time, so its cost is the bytes of the weights. Its error needs no samples of its own: a row's
+    rounding does not depend on the other rows, and so each position of a prompt has that of a step of decoding.
+    """
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -32,12 +38,8 @@ class Rater(Interposer):
         self._costs: dict[Layer, dict[Rounding | None, float]] = defaultdict(lambda: defaultdict(float))
         self._visits: list[Visit] = []
         self._pending: list[tuple[Variant, Visit]] = []
-        self._samples = 0
-
-    @property
-    def cycles(self) -> float:
-        """Of all that has been noted, with nothing lowered."""
-        return sum(each[None] for each in self._costs.values())
+        self._samples, self.cycles = 0, 0.0
+        self._generates = callable(getattr(runner.model.original.module, "generate", None))
 
     def note(self, numbers: Sequence[int]) -> None:
         def done(number: int, _: Any) -> None:
@@ -81,8 +83,11 @@ class Rater(Interposer):
         hint, layers = Evaluator({**graph.example, **bind(graph, leaves)[0]}), self._runner.anatomy(variant).layers
         for node, layer in layers.items():
             self.dtypes[layer] = str(node.precision)
+            self.cycles += cycles(target, hint, node, None)
             for rounding in (None, *ROUNDINGS):
                 self._costs[layer][rounding] += cycles(target, hint, node, rounding)
+                if self._generates and isinstance(node, MatMul):
+                    self._costs[layer][rounding] += cycles_row_by_row(target, hint, node, rounding)
 
 
 def _given_slots(trace: Trace) -> list[Slot]:

@@ -57,6 +57,12 @@ def cycles(target: Target, hint: Evaluator, node: MatMul | Convolution, rounding
     return _product(target, node, form, _rows(hint, node), 1, hint(node.depth.extent), hint(node.output.shape[-1]))
 
 
+def cycles_row_by_row(target: Target, hint: Evaluator, node: MatMul, rounding: Rounding | None) -> float:
+    """The same, if each row came in a call of its own."""
+    form, depth, columns = rounding.format if rounding else None, hint(node.depth.extent), hint(node.output.shape[-1])
+    return _rows(hint, node) * _product(target, node, form, 1, 1, depth, columns)
+
+
 def _rows(hint: Evaluator, node: MatMul | Convolution) -> int:
     shape = node.output.shape
     return math.prod(max(hint(n), 1) for n in (shape[:-1] if isinstance(node, MatMul) else (shape[0], *shape[2:])))
