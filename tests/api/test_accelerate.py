@@ -133,6 +133,14 @@ def test_a_new_class_brings_its_forward(pair):
     assert_close(*(model(X) for model in pair))
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@torch.no_grad()
+def test_a_transformer_encoder_takes_its_fast_path():
+    plain = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 16, batch_first=True), 1, nn.LayerNorm(32)).eval()
+    fast, padding = samewise.accelerate(copy.deepcopy(plain)), torch.tensor([[False, False, True]])
+    assert_close(*(model(X[None], src_key_padding_mask=padding) for model in (fast, plain)))
+
+
 def test_a_dispatch_mode_sees_each_operator(pair):
     counts = []
     with pytest.warns(samewise.FallbackWarning, match="dispatch mode"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 
 from samewise.api.compiled import CompiledModel
 from samewise.inspection.explaining import Explanation, explain
-from samewise.model.accelerating import Acceleration, Entry, leave_layer
+from samewise.model.accelerating import Acceleration, ClassForward, Entry, leave_layer
 from samewise.model.differentiable import DifferentiableModel
 from samewise.model.fallbacks import Fallback
 from samewise.options import read_options
@@ -34,11 +33,6 @@ class AcceleratedForward(CompiledModel):
         vars(module)["forward"] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        cls = type(self._module)
-        is_inherited = self._replaced is None
-        # The module may have been given another class since, or its class another `forward`.
-        if is_inherited and cls.forward is not self._function is not inspect.getattr_static(cls, "forward"):
-            self._enter()
         return self.entry(*args, **kwargs)
 
     def undo(self) -> torch.nn.Module:
@@ -64,10 +58,7 @@ class AcceleratedForward(CompiledModel):
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        if self._replaced is not None:
-            return self._replaced  # type: ignore[no-any-return]
-        forward = inspect.getattr_static(type(self._module), "forward")
-        return forward.__get__(self._module, type(self._module))  # type: ignore[no-any-return]
+        return ClassForward(self._module).__wrapped__ if self._replaced is None else self._replaced
 
     def __getattr__(self, name: str) -> Any:
         """Libraries ask a `forward` for what a method has."""
@@ -87,11 +78,8 @@ class AcceleratedForward(CompiledModel):
         kind = DifferentiableModel if engine.options.tolerance is None else TolerantDifferentiableModel
         self._acceleration = Acceleration(engine, kind)
         self._acceleration.enter_layers(layers)
-        self._enter()
-
-    def _enter(self) -> None:
-        self.entry = Entry(self._acceleration, self._module, self.__wrapped__)
-        self._function = inspect.getattr_static(type(self._module), "forward", None)
+        forward = ClassForward(self._module) if self._replaced is None else self._replaced
+        self.entry = Entry(self._acceleration, self._module, forward)
 
     # These two go through `__reduce__`, and keep the module.
     __copy__ = __deepcopy__ = None  # type: ignore[assignment]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -76,6 +77,24 @@ def leave_layer(layer: Module) -> None:
 
 def _is_traced_by_pytorch() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+
+
+class ClassForward(Proxy):
+    """The `forward` that a module's class has at the time of a call. Users replace it, and so does a trace."""
+
+    def __init__(self, module: Module) -> None:
+        self.__self__ = module
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        cls = type(self.__self__)
+        return inspect.getattr_static(cls, "forward").__get__(self.__self__, cls)  # type: ignore[no-any-return]
+
+    def _originals(self) -> tuple[object, ...]:
+        return self.__self__, self.__wrapped__
 
 
 class Entry(Proxy):
