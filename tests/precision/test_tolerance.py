@@ -83,6 +83,13 @@ def test_without_samples_the_example_serves_and_the_report_says_so():
     assert formats(blind) == ["float32"]
 
 
+def test_samples_that_take_the_general_program_do_not_pass_for_proof():
+    model, (x,) = network(), rows(1)[0]
+    samples = [(each, torch.zeros(1, 128)) for (each,) in rows()]
+    fast = samewise.compile(lambda x, y: model(x) + y, (x, x), tolerance=0.004, calibration=samples)
+    assert relative_error(fast(x, x * 0), model(x)) <= 0.004
+
+
 def test_errors_and_infinities_are_eagers():
     model, samples = network(), rows(4)
     fast = samewise.compile(model, samples[0], tolerance=0.1, calibration=samples, fallback=False)

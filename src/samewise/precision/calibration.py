@@ -35,6 +35,8 @@ _MOST_FIRST_TRIALS = 3
 _LEAST_GAIN = 0.015
 # One trial corrects the guessed errors by no more than this factor.
 _MOST_CORRECTION = 8.0
+# An error under this share of the guess is no reason to climb: the general program may have answered the samples.
+_IMPLAUSIBLE = 0.02
 
 
 class Calibration:
@@ -59,11 +61,9 @@ class Calibration:
             self.runner.run(self._all, Interposer(), "tracing", lambda *_: None)
         self._rater.note(self._all[:1])
         cycles, count = max(self._rater.cycles, 1.0), len(self._all)
+        most = min(_within(_RATING_CYCLES / cycles, *_RATING_SAMPLES), -(-count // 3))
         # Each example is a call of another kind.
-        most = (
-            count if self._is_from_example else min(_within(_RATING_CYCLES / cycles, *_RATING_SAMPLES), -(-count // 3))
-        )
-        self._rating = self._all[:most]
+        self._rating = self._all if self._is_from_example else self._all[:most]
         self._rater.note(self._rating[1:])
         unseen = self._all[len(self._rating) :] or self._all
         # Centres that are fitted to all the samples would hide their error.
@@ -89,6 +89,8 @@ class Calibration:
                 break
             load = self._load(attempt := Trial(self.runner, ladder.plan(rungs)), few)
             best, trial, failed = (rungs, attempt, failed) if load <= 1 else (best, trial, rungs)
+            if load * self._margin * self._tolerance < ladder.errors[rungs] * _IMPLAUSIBLE and load <= 1:
+                break
             rungs = min(_corrected(ladder, rungs, load), failed - 1)
         else:
             if not best:
