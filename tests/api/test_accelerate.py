@@ -212,3 +212,23 @@ def test_a_slow_compilation_says_why(monkeypatch, caplog):
         "again: shift has changed",
     ]
     assert "samewise: compiling Branching for its first call (0 s)" in sys.stderr.getvalue()
+
+
+def test_a_shallow_copy_has_its_own_attributes():
+    class Scaled(nn.Module):
+        factor = 2
+
+        def forward(self, x):
+            return x * self.factor
+
+        def predict(self, x):
+            return self.forward(x)
+
+    model = samewise.accelerate(Scaled().eval())
+    twin = copy.copy(model)
+    twin.factor = 3
+    with pytest.warns(samewise.FallbackWarning, match="shallow copy"):
+        assert_close([model(X), twin(X), twin.predict(X), model.predict(X)], [X * 2, X * 3, X * 3, X * 2])
+    samewise.accelerate(twin)
+    assert_close([model(X), twin(X), twin.forward(X)], [X * 2, X * 3, X * 3])
+    assert model.forward.variants == twin.forward.variants == 1

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from samewise.precision.samples import with_samples_read
 from samewise.runtime.engine import Engine
 from samewise.runtime.variant import Variant
 
+_SHALLOW = Fallback("a shallow copy of the module", "only the original is accelerated: accelerate the copy too")
+
 
 class AcceleratedForward(CompiledModel):
     """Its variants and fallbacks include those of the layers that have been called from outside it."""
@@ -26,14 +30,30 @@ class AcceleratedForward(CompiledModel):
         options = with_samples_read(options)
         Engine(read_options(**options))  # Bad options must leave the module as it is.
         if isinstance(earlier := vars(module).get("forward"), AcceleratedForward):
-            earlier.undo()
+            if earlier._module is module:
+                earlier.undo()
+            else:
+                earlier._leave(module)
         leave_layer(module)
         replaced = module.forward if isinstance(module, torch.jit.ScriptModule) else vars(module).get("forward")
         self.__setstate__((module, list(module.modules())[1:], replaced, options))
         vars(module)["forward"] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.entry(*args, **kwargs)
+        twin = self._shallow_copy_in(sys._getframe(1))
+        if twin is None:
+            return self.entry(*args, **kwargs)
+        self._acceleration.exceptions.report([_SHALLOW])
+        with self._acceleration.plainly():
+            return ClassForward(twin)(*args, **kwargs)
+
+    def _shallow_copy_in(self, caller: FrameType) -> torch.nn.Module | None:
+        """Such a copy has this very object for its `forward`, so only the caller knows which module is meant."""
+        if self._replaced is not None or caller.f_code.co_varnames[:1] != ("self",):
+            return None
+        module = caller.f_locals.get("self")
+        is_copy = module is not self._module and isinstance(module, torch.nn.Module)
+        return module if is_copy and vars(module).get("forward") is self else None
 
     def undo(self) -> torch.nn.Module:
         """Makes the module as it was before `accelerate`, and returns it."""
@@ -41,9 +61,12 @@ class AcceleratedForward(CompiledModel):
         if vars(module).get("forward") is not self:
             raise RuntimeError("this is no longer the module's forward: it has been undone already, or wrapped")
         self._acceleration.leave_layers()
+        self._leave(module)
+        return module
+
+    def _leave(self, module: torch.nn.Module) -> None:
         del vars(module)["forward"]
         vars(module).update({} if self._replaced is None else {"forward": self._replaced})
-        return module
 
     @property
     def variants(self) -> int:
