@@ -3,6 +3,7 @@
   python -m benchmark [WORKLOAD...]      a model, model@size (resnet50@16x224x224, bert@4x384), `extra` or `all`
   python -m benchmark scaling [PART...]  threads, sizes, attention, overhead
   python -m benchmark precision [WORKLOAD...]  time against error, on pretrained models: real-resnet50 and others
+  python -m benchmark NAME [--help]      one of: audio costs generation growth loading sentences
 
 A time is the median over all turns. The first result is timed from the model, with an empty cache, and includes any
 export. Memory is what an engine adds to a process that already holds PyTorch and the model.
@@ -13,6 +14,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import importlib.metadata
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,6 +26,8 @@ from benchmark.race import race
 from benchmark.results import Entry, Results
 
 _GROUPS = {"extra": workloads.EXTRA, "all": workloads.STANDARD + workloads.EXTRA}
+# Modules that are programs of their own.
+_OTHERS = ("audio", "costs", "generation", "growth", "loading", "sentences")
 _PACKAGES = ("samewise", "torch", "onnxruntime", "openvino", "lightgbm", "tl2cgen")
 
 
@@ -68,6 +72,8 @@ def _trade_precision(names: list[str], options: argparse.Namespace) -> int:
 
 
 def main() -> int:
+    if sys.argv[1:] and sys.argv[1] in _OTHERS:
+        os.execv(sys.executable, [sys.executable, "-m", f"benchmark.{sys.argv[1]}", *sys.argv[2:]])
     parser = _parser()
     options = parser.parse_args()
     engines = LOWERING if options.names[:1] == ["precision"] else IN_FLOAT32
