@@ -22,6 +22,7 @@ from samewise.precision.samples import MOST_SAMPLES, Sample, samples_of
 from samewise.runtime.device import Stopwatch
 from samewise.runtime.engine import Engine
 from samewise.runtime.variant import Recording, Variant
+from samewise.system.host import release_free_memory
 from samewise.system.progress import progress
 
 # A model that has changed must last this many calls before it is calibrated again, and each time four times as many.
@@ -106,6 +107,8 @@ class TolerantModel(LiveModel):
                 self.situation()
                 self.replace_variants(trial.adopted)
             self._precision, engine.plan, self._patience = precision, trial.plan, self._patience or _PATIENCE
+        del calibration, trial
+        release_free_memory()
 
     def checked_narrowing(self) -> tuple[set[str], Precision]:
         """The weights that a file may hold narrowed, and the precision with those. Call it under the engine's locks."""

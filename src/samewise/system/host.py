@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
@@ -26,6 +27,12 @@ def prefer_huge_pages(pages: mmap.mmap) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # The kernel may have been built without them.
             pages.madvise(mmap.MADV_HUGEPAGE)
+
+
+def release_free_memory() -> None:
+    """glibc keeps freed blocks for later, which after a burst of work can be far more than the process will need."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def cache_home() -> Path:
