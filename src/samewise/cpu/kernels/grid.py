@@ -12,7 +12,7 @@ from typing import NamedTuple
 from samewise.codegen.builder import Register
 from samewise.codegen.kernel import THREADS, Frame
 from samewise.ir.expr import Term
-from samewise.ir.scalars import clamp, maximum, minimum, select
+from samewise.ir.scalars import clamp, equal, maximum, minimum, select
 
 
 class Task(NamedTuple):
@@ -25,15 +25,18 @@ class Task(NamedTuple):
 
 
 class Grid:
-    """A block is at most `most` tiles of `height` rows, and is not cut below `least` tiles for the threads' sake."""
+    """A block is at most `most` tiles of `height` rows, and has fewer than `least` only if a thread would be idle."""
 
     def __init__(self, frame: Frame, rows: Term, height: int, panels: Term, least: int, most: int) -> None:
-        self._frame, self._rows, self._height, self._panels = frame, rows, height, panels
-        self._tiles = tiles = (rows + height - 1) // height
+        self._frame, self._rows, self._panels = frame, rows, panels
+        tiles = (rows + height - 1) // height
         needed, is_tall = (tiles + most - 1) // most, tiles >= THREADS * least
         whole_rounds = minimum((needed + THREADS - 1) // THREADS * THREADS, tiles)
-        self._blocks = blocks = maximum(select(is_tall, whole_rounds, maximum(needed, tiles // least)), 1)
-        shares = select(THREADS % blocks <= THREADS // 8, THREADS // blocks, (3 * THREADS + blocks - 1) // blocks)
+        enough = clamp((THREADS + panels - 1) // panels, 1, maximum(rows, 1))
+        self._blocks = blocks = maximum(select(is_tall, whole_rounds, maximum(needed, tiles // least)), enough)
+        # Where there are more blocks than tiles, each takes a part of one.
+        self._unit, self._units = select(blocks > tiles, 1, height), select(blocks > tiles, rows, tiles)
+        shares = select(equal(THREADS % blocks, 0), THREADS // blocks, (3 * THREADS + blocks - 1) // blocks)
         self._shares = maximum(select(is_tall, 1, minimum(shares, panels)), 1)
         self.block_tiles = clamp((tiles + blocks - 1) // blocks, 1, most)
         self.count = blocks * self._shares * minimum(rows, 1)
@@ -42,6 +45,6 @@ class Grid:
     def each_task(self) -> Iterator[Task]:
         size = self._frame.size
         with self._frame.tasks([self._blocks, self._shares]) as (block, share):
-            first, last = ((block + k) * size(self._tiles) // size(self._blocks) * self._height for k in (0, 1))
+            first, last = ((block + k) * size(self._units) // size(self._blocks) * size(self._unit) for k in (0, 1))
             start, end = ((share + k) * size(self._panels) // size(self._shares) for k in (0, 1))
             yield Task(first, self._frame.function.minimum(last, size(self._rows)) - first, start, end)
