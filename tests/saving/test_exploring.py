@@ -58,3 +58,11 @@ def test_exploring_leaves_the_random_state_alone(path):
     before = torch.get_rng_state()
     compiled.save(path)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_path_whose_tensors_would_be_huge_is_reported_and_not_run(path):
+    def model(x):
+        pairs = x[:, None] * x
+        return pairs.sum() if len(x) < 50_000 else pairs.max()
+
+    assert "(50000,)" in repr(samewise.compile(model, (torch.ones(5),)).save(path))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from samewise.ir import sizes
@@ -21,8 +21,8 @@ SMALL = (*range(1, 17), 0)
 # Enough for a few periods of a network that halves its maps five times.
 DENSE = range(131)
 _COMBINATIONS = 200
-# No made-up input has more elements than this, unless the example has a quarter of them.
-_MOST_ELEMENTS = 1 << 24
+# The most elements of a made-up input, and of a tensor that is made of it, unless the example has a quarter of them.
+_MOST_GIVEN, _MOST_MADE = 1 << 24, 1 << 26
 
 
 class Obstacles:
@@ -96,12 +96,30 @@ def far_from(now: Any) -> list[Any]:
     return [*(max(now, 1) * 4**power for power in range(1, 7)), 100_003]
 
 
-def can_be_run(graph: Graph, values: Values) -> bool:
-    most = max([_MOST_ELEMENTS, *(4 * math.prod(graph.example[n] for n in each.shape) for each in graph.arguments)])
-    return all(
-        (math.prod(values[n] for n in each.shape) if each.value is None else abs(values[each.value])) <= most
-        for each in graph.arguments
-    )
+class Budget:
+    """Tells whether the model of a graph can be run at given sizes, without taking all of the machine's memory."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._groups = {size: moving_with(graph, size) for each in graph.arguments for size in each.shape}
+        self._made = {tensor.size for node in graph.nodes for tensor in node.outputs}
+        self._most_given = max(_MOST_GIVEN, 4 * self._largest_given(graph.example))
+        self._most_made = max(_MOST_MADE, 4 * self._largest_made(graph.example))
+
+    def allows(self, values: Values) -> bool:
+        return self._largest_given(values) <= self._most_given and self._largest_made(values) <= self._most_made
+
+    def _largest_given(self, values: Mapping[Expr, Any]) -> float:
+        counts = (
+            math.prod(values[n] for n in each.shape) if each.value is None else abs(values[each.value])
+            for each in self._graph.arguments
+        )
+        return max(counts, default=0)
+
+    def _largest_made(self, values: Mapping[Expr, Any]) -> int:
+        """Where sizes must agree the graph names just one, but on another path the model may use the larger."""
+        value = Evaluator({**values, **{size: max(values[x] for x in group) for size, group in self._groups.items()}})
+        return max(map(value, self._made), default=0)
 
 
 def thresholds(conditions: Iterable[Term]) -> Iterator[int]:

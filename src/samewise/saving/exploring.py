@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from samewise.model.live import NEEDS_GRADIENTS, LiveModel
 from samewise.model.recording import ModelRaised
 from samewise.precision.model import TolerantModel
 from samewise.runtime.variant import Variant
-from samewise.saving.candidates import Obstacles, Values, can_be_run, candidates
+from samewise.saving.candidates import Budget, Obstacles, Values, candidates
 from samewise.saving.container import Array
 from samewise.saving.contents import ERRORS, SCRIPT_ERROR, write_contents
 from samewise.saving.coverage import Coverage, Lack, call_at, coverage, sizes_taken
@@ -90,6 +91,7 @@ class _Explorer:
         self._snapshot, self._held = snapshot, held
         self._variants = list(held)
         self._obstacle = Obstacles()
+        self._budget = functools.cache(lambda variant: Budget(variant.program.graph))
         self._raises: dict[tuple[Variant, int], str] = {}
         # The class of the error of each made-up call that has been run, or None.
         self._errors: dict[tuple[Any, ...], type[Exception] | None] = {}
@@ -125,7 +127,7 @@ class _Explorer:
         for values in candidates(graph, guard, only_small=is_pinned):
             if len(self._variants) >= _MOST_VARIANTS or failures >= _MOST_REFUSALS:
                 return
-            if not can_be_run(graph, values) or not self._fails_at(variant, guard, values):
+            if not self._fails_at(variant, guard, values) or not self._budget(variant).allows(values):
                 continue
             fixed, key = dict(variant.recording.fixed), _key_of(variant, values)
             if self._is_covered(variant, guard, values) or (
@@ -229,7 +231,7 @@ class _Explorer:
             can_fail = can_fail or not Evaluator(values)(guard.holds)
             if not self._fails_at(variant, guard, values) or self._is_covered(variant, guard, values):
                 continue
-            if not can_be_run(graph, values):
+            if not self._budget(variant).allows(values):
                 too_large = too_large or values
             elif (error := self._error_at(variant, values)) is None:
                 return Lack(f"calls such as {call_at(graph, values)}", origin, cases)
