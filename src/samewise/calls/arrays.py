@@ -65,13 +65,10 @@ class NumPyArrays:
         return tuple(stride // array.itemsize for stride in array.strides)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        size = math.prod(shape) * dtype.itemsize
+        own = NUMPY_DTYPES[dtype]
+        size = math.prod(shape) * own.itemsize
         # A vector that straddles two cache lines is slow to store, and NumPy aligns to 16 bytes only.
-        return (
-            np.empty(shape, NUMPY_DTYPES[dtype])
-            if size < 4096
-            else memory.allocate(size, huge=False).view(NUMPY_DTYPES[dtype]).reshape(shape)
-        )
+        return np.empty(shape, own) if size < 4096 else memory.allocate(size, huge=False).view(own).reshape(shape)
 
     def view(self, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
         if 0 in shape:

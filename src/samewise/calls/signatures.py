@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import warnings
 from collections.abc import Sequence
@@ -76,11 +77,15 @@ def is_leaf(value: Any) -> bool:
 
 
 def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
-    torch = sys.modules.get("torch")
-    if torch is not None and len(args) == 1 and type(args[0]) is torch.Tensor and not kwargs:
-        # The commonest call skips the constructor, which is a twentieth of a tiny model's time.
-        signature = _POSITIONAL[1], (_kind_of_tensor(args[0]),)
-        return tuple.__new__(Invocation, (args, signature, torch_arrays(), (), (args, kwargs), *_LAST_FIELDS))
+    # The commonest calls skip the general steps, which are a quarter of a tiny model's time.
+    if len(args) == 1 and not kwargs:
+        x = args[0]
+        if type(x) is np.ndarray:
+            if (flags := x.flags).c_contiguous and flags.aligned and (signature := _one_array(x.dtype, x.ndim)):
+                return Invocation(args, signature, NUMPY, numpy_arguments=(args, kwargs))
+        elif (torch := sys.modules.get("torch")) is not None and type(x) is torch.Tensor:
+            signature = _POSITIONAL[1], (_kind_of_tensor(x),)
+            return tuple.__new__(Invocation, (args, signature, torch_arrays(), (), (args, kwargs), *_LAST_FIELDS))
     leaves: Sequence[Any]
     if kwargs or len(args) >= len(_POSITIONAL) or not all(map(is_leaf, args)):
         leaves, structure = flatten((args, dict(sorted(kwargs.items()))), is_leaf)
@@ -100,6 +105,13 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
         return _describe_with_numpy(leaves, structure, tensors)._replace(numpy_arguments=(args, kwargs))
     arrays = torch_arrays() if tensors or "torch" in sys.modules else NUMPY
     return Invocation(leaves, (structure, tuple(kinds)), arrays, (), (args, kwargs))
+
+
+@functools.lru_cache(maxsize=256)
+def _one_array(dtype: np.dtype[Any], rank: int) -> Signature | None:
+    """That of a call with one contiguous array, unless such an array may need a copy."""
+    own = _NUMPY_DTYPES.get(dtype)
+    return None if own is None or own.is_complex else (_POSITIONAL[1], (TensorKind(own.value, rank, None),))
 
 
 def kind_of_leaf(leaf: Any) -> Kind:

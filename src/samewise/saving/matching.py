@@ -30,8 +30,7 @@ def saved_signature(given: Signature, saved: Iterable[Signature]) -> Signature |
 
 def require_autocast(saved: Autocast, call: Invocation) -> None:
     """A file has the casts that it was saved with, and cannot give those that a caller's own autocast asks for."""
-    now = autocast_in_force()
-    if now is not NO_AUTOCAST and call.arrays is not NUMPY:
+    if call.arrays is not NUMPY and (now := autocast_in_force()) is not NO_AUTOCAST:
         wanted, held = (now.cuda, saved.cuda) if gpu_of(call.leaves) else (now.cpu, saved.cpu)
         if wanted not in (None, held):
             cure = "save it under the same autocast, or call it under torch.autocast(..., enabled=False)"
