@@ -51,7 +51,8 @@ def assert_case_is_the_same(case, target=None):
     )
 
 
-def assert_slice_conforms(folder, trials, *options):
+def assert_slice_conforms(folder, trials, *options, lacks=()):
+    """The table is the CPU's. `lacks` has the reasons for which another device is documented to fall back."""
     # In a process of its own, because importing the samples changes PyTorch's global settings.
     options = [f"--slice={trials}", "--samples=3", "--jobs=1", f"--folder={folder}", *options]
     run = subprocess.run(
@@ -67,7 +68,8 @@ def assert_slice_conforms(folder, trials, *options):
     # A compiler that refused everything would never be wrong.
     release, table = read_document((_ROOT / "docs" / "operators.md").read_text())
     promised = [one for one in verdicts if table.get((one.trial.entry, one.trial.dtype)) == "same"]
-    lost = [f"{one.trial}: {one.reason}" for one in promised if one.status == Status.REFUSED]
+    refused = [one for one in promised if one.status == Status.REFUSED]
+    lost = [f"{one.trial}: {one.reason}" for one in refused if not any(reason in one.reason for reason in lacks)]
     # Another release of PyTorch has some other samples, and reaches some other operators.
     assert len(promised) > trials / 2
     assert len(lost) <= (0 if torch.__version__.partition("+")[0] == release else trials // 20), "\n".join(lost)

@@ -13,4 +13,4 @@ def test_case_is_the_same_as_eager(gpu, case):
 
 def test_no_entry_in_a_slice_of_pytorchs_operator_samples_is_wrong(gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("SAMEWISE_TARGET", gpu.target)
-    assert_slice_conforms(tmp_path, 100, f"--device={gpu.device}")
+    assert_slice_conforms(tmp_path, 100, f"--device={gpu.device}", lacks=["no Fourier transform for the GPU"])
