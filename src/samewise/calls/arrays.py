@@ -8,17 +8,29 @@ import math
 import sys
 from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 
 from samewise.ir.dtypes import BFLOAT16, INDEX, DType
 from samewise.system import memory
 
-# The types of the caller's arrays. Inside, a `DType.numpy` holds bfloat16 as its bits.
-NUMPY_DTYPES: dict[DType, np.dtype[Any]] = {dtype: dtype.numpy for dtype in DType if dtype is not INDEX}
-NUMPY_DTYPES[BFLOAT16] = np.dtype(ml_dtypes.bfloat16)
+_BUILT_IN = {dtype.numpy: dtype for dtype in DType if dtype not in (INDEX, BFLOAT16)}
 
 _word_at, _FIRST_FIELD = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+@functools.cache
+def numpy_dtype(dtype: DType) -> np.dtype[Any]:
+    """The type of the caller's arrays. Inside, a `DType.numpy` holds bfloat16 as its bits."""
+    if dtype is not BFLOAT16:
+        return dtype.numpy
+    import ml_dtypes  # It can take most of a second, and few programs need it.
+
+    return np.dtype(ml_dtypes.bfloat16)  # type: ignore[no-any-return]
+
+
+def dtype_of_numpy(kind: np.dtype[Any]) -> DType | None:
+    """The inverse of `numpy_dtype`."""
+    return _BUILT_IN.get(kind) or (BFLOAT16 if kind.name == "bfloat16" and kind == numpy_dtype(BFLOAT16) else None)
 
 
 class Arrays(Protocol):
@@ -65,7 +77,7 @@ class NumPyArrays:
         return tuple(stride // array.itemsize for stride in array.strides)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        own = NUMPY_DTYPES[dtype]
+        own = numpy_dtype(dtype)
         size = math.prod(shape) * own.itemsize
         # A vector that straddles two cache lines is slow to store, and NumPy aligns to 16 bytes only.
         return np.empty(shape, own) if size < 4096 else memory.allocate(size, huge=False).view(own).reshape(shape)
@@ -83,7 +95,7 @@ class NumPyArrays:
         return np.lib.stride_tricks.as_strided(start, shape, [stride * size for stride in strides])
 
     def retyped(self, array: Any, dtype: DType) -> Any:
-        return array.view(NUMPY_DTYPES[dtype])
+        return array.view(numpy_dtype(dtype))
 
     def as_real(self, array: Any) -> Any:
         return array[..., None].view(array.real.dtype)
@@ -105,7 +117,7 @@ class NumPyArrays:
 
     def receive(self, array: Any, dtype: DType) -> Any:
         array = self.adopt(array, dtype)
-        return array if array.dtype == NUMPY_DTYPES[dtype] else self.retyped(array, dtype)
+        return array if array.dtype == numpy_dtype(dtype) else self.retyped(array, dtype)
 
     def will_write(self, array: Any) -> None:
         if not array.flags.writeable:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from samewise.calls.arrays import NUMPY, NUMPY_DTYPES, Arrays, kind_of, torch_arrays
+from samewise.calls.arrays import NUMPY, Arrays, dtype_of_numpy, kind_of, numpy_dtype, torch_arrays
 from samewise.calls.trees import LEAF, Structure, flatten, unflatten
-from samewise.ir.dtypes import BFLOAT16
+from samewise.ir.dtypes import BFLOAT16, INDEX, DType
 
 
 class TensorKind(NamedTuple):
@@ -28,7 +28,6 @@ class TensorKind(NamedTuple):
 Kind: TypeAlias = "str | TensorKind"
 Signature: TypeAlias = "tuple[Structure, tuple[Kind, ...]]"
 
-_NUMPY_DTYPES = {kind: dtype for dtype, kind in NUMPY_DTYPES.items()}
 _NO_KEYWORDS = Structure("dict", dict, ())
 _POSITIONAL = [
     Structure("tuple", tuple, None, (Structure("tuple", tuple, None, (LEAF,) * n), _NO_KEYWORDS)) for n in range(9)
@@ -110,7 +109,7 @@ def describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
 @functools.lru_cache(maxsize=256)
 def _one_array(dtype: np.dtype[Any], rank: int) -> Signature | None:
     """That of a call with one contiguous array, unless such an array may need a copy."""
-    own = _NUMPY_DTYPES.get(dtype)
+    own = dtype_of_numpy(dtype)
     return None if own is None or own.is_complex else (_POSITIONAL[1], (TensorKind(own.value, rank, None),))
 
 
@@ -149,11 +148,10 @@ def _describe_with_numpy(given: Sequence[Any], structure: Structure, has_tensors
         if not isinstance(leaf, np.ndarray):
             kinds.append(_kind_of_tensor(leaf) if is_array(leaf) else type(leaf).__name__)
             continue
-        dtype = _NUMPY_DTYPES.get(leaf.dtype) or _NUMPY_DTYPES.get(leaf.dtype.newbyteorder("="))
+        dtype = dtype_of_numpy(leaf.dtype) or dtype_of_numpy(leaf.dtype.newbyteorder("="))
         if dtype is None:
-            raise TypeError(
-                f"an array of {leaf.dtype} is no tensor: samewise takes {', '.join(map(str, _NUMPY_DTYPES))}"
-            )
+            taken = ", ".join(each.value for each in DType if each is not INDEX)
+            raise TypeError(f"an array of {leaf.dtype} is no tensor: samewise takes {taken}")
         flags = leaf.flags
         # NumPy aligns a complex number only as its parts.
         is_split = dtype.is_complex and any(step % leaf.itemsize for step in (NUMPY.address(leaf), *leaf.strides))
@@ -162,7 +160,7 @@ def _describe_with_numpy(given: Sequence[Any], structure: Structure, has_tensors
             or not (flags.aligned and leaf.dtype.isnative)
             or (not flags.c_contiguous and min(leaf.strides) < 0)
         ):
-            leaves[position] = np.array(leaf, NUMPY_DTYPES[dtype], order="C")
+            leaves[position] = np.array(leaf, numpy_dtype(dtype), order="C")
             leaves[position].flags.writeable = flags.writeable
             copies.append((leaf, leaves[position]))
             leaf = leaves[position]
@@ -204,7 +202,7 @@ def as_tensors(leaves: Sequence[Any]) -> list[Any]:
 
 def _as_tensor(array: Any) -> Any:
     torch = torch_arrays().torch
-    if array.dtype == NUMPY_DTYPES[BFLOAT16]:
+    if dtype_of_numpy(array.dtype) is BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

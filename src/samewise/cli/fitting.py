@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from samewise.calls.arrays import NUMPY_DTYPES
+from samewise.calls.arrays import numpy_dtype
 from samewise.cli.calls import takers
 from samewise.cli.files import Arrays
 from samewise.cli.reporting import CommandError
@@ -52,7 +52,7 @@ def _fit(array: Any, given: Input, adds_batch_axis: bool, notes: list[str]) -> A
         cure = ": if the batch axis is missing, pass --add-batch-axis" * (array.ndim + 1 == rank)
         raise CommandError(f"{name} has shape {array.shape}, and the model takes one like {example.shape}{cure}")
     assert isinstance(example.dtype, DType)
-    return _cast(array, NUMPY_DTYPES[example.dtype], name, notes)
+    return _cast(array, numpy_dtype(example.dtype), name, notes)
 
 
 def _cast(array: Any, wanted: np.dtype[Any], name: str, notes: list[str]) -> Any:
