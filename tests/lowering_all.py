@@ -41,8 +41,15 @@ def lowered_to(name, **changes):
         rounding = Rounding(FORMATS[name], side=4 if name == "int16" else None)
         return apply_plan(graph, PrecisionPlan(dict.fromkeys(layers_of(graph).values(), rounding)))
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, target_with(**changes):
         patch.setattr(variant, "lower_recording", marked)
+        yield
+
+
+@contextlib.contextmanager
+def target_with(**changes):
+    """This machine's target, with those changes."""
+    with pytest.MonkeyPatch.context() as patch:
         if changes:
             host = runnable_targets()[0]
             patch.setitem(TARGETS, host, dataclasses.replace(TARGETS[host], name="emulated", **changes))

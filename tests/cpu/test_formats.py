@@ -22,7 +22,7 @@ HOST = TARGETS[runnable_targets()[0]]
 ERRORS = {"int16": 2e-3, "int8 weights": 1.3e-2, "int8": 5e-2, "int4 weights": 2e-1}
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ERRORS)
 def test_each_layer_is_within_the_error_of_its_format(name):
     model = Layers()
     with lowered_to(name):
@@ -60,7 +60,7 @@ def test_every_dot_gives_the_same_sums(name):
         assert relative_error(samewise.compile(model, (x,))(x), results[0]) < 1e-6
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ERRORS)
 def test_sums_do_not_overflow_where_rows_are_parallel_to_weights(name):
     rows = torch.stack([torch.ones(640), -torch.ones(640), torch.randn(640), torch.randn(640).sign()])
     spikes = torch.zeros(4, 640)
@@ -88,8 +88,9 @@ def test_nan_and_infinity_come_out_as_in_eager_and_other_images_are_untouched(na
             assert value == math.inf or torch.equal(got[:1], alone)
 
 
-@pytest.mark.parametrize("target", [*TARGETS.values(), *EXTENDED.values()], ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [*TARGETS, "avx512-vnni", "avx2-vnni", "neon-dot"])
 def test_each_target_gets_code_with_its_own_dots(target):
+    target = (TARGETS | EXTENDED)[target]
     for name in ("int16", "int8", "int4 weights"):
         (kernel,) = kernels_in(nn.Linear(40, 40), torch.randn(9, 40), name, target)
         dot = target.dot_for(FORMATS[name])
@@ -104,7 +105,8 @@ def test_a_dot_that_differs_from_its_emulation_is_not_used():
         wrong = dataclasses.replace(dot, left=dots.INT8 if dot.left is dots.UINT8 else dots.UINT8)
         if dot.left.bits == 8:
             assert not agrees_with_emulation(wrong, target)
-            assert not with_checked_dots(dataclasses.replace(target, name="other", dots=(wrong,))).dots
+            others = tuple(each for each in target.dots if each is not dot)
+            assert with_checked_dots(dataclasses.replace(target, name="other", dots=(wrong, *others))).dots == others
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

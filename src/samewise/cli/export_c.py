@@ -21,8 +21,8 @@ samewise export-c resnet.samewise -o build
 samewise export-c resnet.samewise -o build --target neon --name resnet
 """
 
-# The extended ones speed up a model that has a tolerance.
-_TARGETS = TARGETS | {target.name: target for target in EXTENDED.values()}
+# The extended ones speed up a model that has a tolerance, or is in bfloat16.
+_TARGETS = TARGETS | EXTENDED
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

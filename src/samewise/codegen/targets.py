@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import platform
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from samewise.codegen import dots
 from samewise.codegen.dots import Dot
@@ -34,14 +36,36 @@ class Target:
     def has_scalef(self) -> bool:
         return "avx512f" in self.needs
 
+    def runs(self, form: Format) -> bool:
+        return bool(self._dots_for(form))
+
     def dot_for(self, form: Format) -> Dot:
-        """The fastest that holds the format's integers. All give the same sums."""
-        fitting = [
-            dot
-            for dot in (dots.FMA, *self.dots)
-            if dot.left.bits >= form.activations.bits and dot.right.bits >= form.weights.bits
-        ]
-        return max(fitting, key=lambda dot: dot.per_cycle * dot.products_per_word)
+        """The fastest that holds the format's numbers. For integers, all give the same sums."""
+        return max(self._dots_for(form), key=lambda dot: dot.rate)
+
+    def _dots_for(self, form: Format) -> list[Dot]:
+        if form.operands is None:
+            plain = (dots.FMA, *(dot for dot in self.dots if dot.rows == 1 and not dot.sum.is_float))
+            return [d for d in plain if d.left.bits >= form.activations.bits and d.right.bits >= form.weights.bits]
+        mixed = (dot for dot in self.dots if dot.right is form.operands and dot.sum.bits == 32)
+        return [dot for dot in mixed if dot.rate > dots.FMA.rate * len(form.products)]
+
+
+class Extension(NamedTuple):
+    """Features that some CPUs of a target have. They change only the lower formats, and products of bfloat16."""
+
+    name: str
+    needs: tuple[str, ...]
+    dots: tuple[Dot, ...]
+
+    def added_to(self, target: Target) -> Target:
+        return dataclasses.replace(
+            target,
+            name=f"{target.name.partition('-')[0]}-{self.name}",
+            features=",".join(filter(None, (target.features, *(f"+{name}" for name in self.needs)))),
+            needs=(*target.needs, *self.needs),
+            dots=(*target.dots, *self.dots),
+        )
 
 
 _AVX2 = ("avx2", "fma", "f16c", "bmi2", "lzcnt", "movbe")
@@ -54,18 +78,28 @@ _EVERY = (
 )
 TARGETS = {target.name: target for target in _EVERY}
 
+# By the name of the target that they extend, in the order in which CPUs gained them.
+EXTENSIONS = {
+    "avx512": (
+        Extension("vnni", ("avx512vnni",), (dots.DPWSSD, dots.DPBUSD)),
+        Extension("bf16", ("avx512bf16",), (dots.DPBF16PS,)),
+        Extension("amx", ("amx-tile", "amx-bf16", "amx-int8"), (dots.TDPBF16PS, dots.TDPBSSD)),
+    ),
+    "avx2": (Extension("vnni", ("avxvnni",), (dots.DPWSSD, dots.DPBUSD)),),
+    "neon": (Extension("dot", ("dotprod",), (dots.SDOT,)), Extension("bf16", ("bf16",), (dots.BFDOT,))),
+}
 
-def _extended(base: str, name: str, feature: str, *own: Dot) -> Target:
-    target = TARGETS[base]
-    features = ",".join(filter(None, (target.features, f"+{feature}")))
-    return dataclasses.replace(target, name=name, features=features, needs=(*target.needs, feature), dots=own)
+
+def extended(target: Target, extensions: Iterable[Extension]) -> Target:
+    """It is named after the last of them."""
+    return functools.reduce(lambda so_far, each: each.added_to(so_far), extensions, target)
 
 
-# By the name of the target that they extend. They differ from it only in the lower formats.
+# Each target with each of its extensions and all the earlier ones, by name.
 EXTENDED = {
-    "avx512": _extended("avx512", "avx512-vnni", "avx512vnni", dots.DPWSSD, dots.DPBUSD),
-    "avx2": _extended("avx2", "avx2-vnni", "avxvnni", dots.DPWSSD, dots.DPBUSD),
-    "neon": _extended("neon", "neon-dot", "dotprod", dots.SDOT),
+    target.name: target
+    for base, own in EXTENSIONS.items()
+    for target in (extended(TARGETS[base], own[: k + 1]) for k in range(len(own)))
 }
 
 # With one of these, a model's own code is for a GPU, and whatever else is generated is for this CPU.

@@ -71,4 +71,4 @@ def _generated(lowered: Graph, device: Backend, dump: Dump) -> tuple[Graph, Kern
         return generate()
     tensors = [*(each.tensor for each in lowered.externals), *(t for node in lowered.nodes for t in node.outputs)]
     shared = [*tensors, *lowered.constants, *lowered.constants.values(), *lowered.externals]
-    return remembered(f"{lowered.name} {device.name} {tensors}", shared, generate)
+    return remembered(f"{lowered.name} {device.name_for(lowered)} {tensors}", shared, generate)

@@ -33,6 +33,9 @@ class Backend(Protocol):
     name: str
     runs_here: bool
 
+    def name_for(self, graph: Graph) -> str:
+        """The name, with whatever else settles this graph's code: the instructions that this process may use."""
+
     def objection_to(self, node: Node) -> str | None:
         """Why the node's operator had better run in PyTorch, if there is a reason."""
 

@@ -6,7 +6,7 @@ import sys
 from typing import NamedTuple
 
 from samewise.codegen.builder import Register
-from samewise.codegen.extensions import AT_HWCAP, HWCAP_ASIMDDP
+from samewise.codegen.extensions import ARM_FLAGS, REQUEST_FOR_TILES
 from samewise.codegen.targets import Target
 from samewise.export.interface import Status
 from samewise.export.native import Routine
@@ -21,7 +21,7 @@ class _Flag(NamedTuple):
     subleaf: int = 0
 
 
-_EAX, _EBX, _ECX = range(3)
+_EAX, _EBX, _ECX, _EDX = range(4)
 _EXTENDED = 0x80000001
 _FLAGS = {
     "fma": _Flag(1, _ECX, 12),
@@ -38,6 +38,10 @@ _FLAGS = {
     "avx512bw": _Flag(7, _EBX, 30),
     "avx512vl": _Flag(7, _EBX, 31),
     "avx512vnni": _Flag(7, _ECX, 11),
+    "amx-bf16": _Flag(7, _EDX, 22),
+    "amx-tile": _Flag(7, _EDX, 24),
+    "amx-int8": _Flag(7, _EDX, 25),
+    "avx512bf16": _Flag(7, _EAX, 5, subleaf=1),
     "avxvnni": _Flag(7, _EAX, 4, subleaf=1),
     "lzcnt": _Flag(_EXTENDED, _ECX, 5),
 }
@@ -54,12 +58,14 @@ _CPUID = bytes.fromhex(
 
 
 def require_cpu(f: Routine, target: Target) -> None:
-    """Every 64-bit Arm CPU has NEON, and every one that runs macOS has its dot products."""
+    """Every 64-bit Arm CPU has NEON, and every one that runs macOS has `sdot`. Only Linux is asked for more."""
     refusal = f"this CPU cannot run code for {target.name}: export the model for another target"
     if target.architecture != "x86_64":
-        if "dotprod" in target.needs and sys.platform == "linux":
-            features = f.call("getauxval", [f.constant(AT_HWCAP)], "i64")
-            f.require(_has(features, HWCAP_ASIMDDP), Status.BAD_CPU, refusal)
+        if sys.platform == "linux":
+            for entry, bit in (ARM_FLAGS[name] for name in target.needs):
+                f.require(_has(f.call("getauxval", [f.constant(entry)], "i64"), bit), Status.BAD_CPU, refusal)
+        elif "bf16" in target.needs:
+            f.require(f.constant(False, "i1"), Status.BAD_CPU, refusal)
         return
     code = "".join(f"\\{byte:02X}" for byte in _CPUID)
     head = f'define internal void @cpuid(i32 %a, ptr %b, i32 %c) naked noinline prologue [{len(_CPUID)} x i8] c"{code}"'
@@ -71,6 +77,9 @@ def require_cpu(f: Routine, target: Target) -> None:
         f.require(_has(f.load(registers.at(flag.register, "i32"), "i32"), 1 << flag.bit), Status.BAD_CPU, refusal)
     saved = f.call("llvm.x86.xgetbv", [f.constant(0, "i32")], "i64")
     f.require(_has(saved, _SAVED_STATE[target.lanes]), Status.BAD_CPU, refusal)
+    if "amx-tile" in target.needs:
+        answer = f.call("syscall", [f.constant(word) for word in REQUEST_FOR_TILES], "i64")
+        f.require(answer.equals(0), Status.BAD_CPU, "Linux refuses this process AMX: export for another target")
 
 
 def _has(word: Register, bits: int) -> Register:

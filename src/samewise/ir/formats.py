@@ -6,6 +6,8 @@ product is cut into groups. Each group of a row of activations, and of a column 
 Scales bound a group's Euclidean norm as well as its largest element. By Cauchy and Schwarz a sum is then no larger than
 the product of two norms, so it fits a narrow accumulator, and the elements keep more bits than if each had to allow for
 all the others being as large.
+
+A *mixed* format is for CPUs whose dots take narrow operands and keep sums of 32 bits. Any other runs a finer one.
 """
 
 from __future__ import annotations
@@ -18,6 +20,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from samewise.ir.dtypes import BFLOAT16, INT8, DType
 
 # A group is a whole number of these: the elements that a kernel rounds at once.
 CHUNK = 8
@@ -37,6 +41,9 @@ class Format:
 
     A group may be two `strands`, which take turns at pairs of elements and are summed apart. The `peak` of the weights
     then holds for the sum of each pair too.
+
+    A mixed format names the type of its `operands`. If that is a float there are no scales, and an element is the sum
+    of that many `parts`. A CPU without a dot for it takes the `substitute`, or else float32.
     """
 
     name: str
@@ -44,6 +51,18 @@ class Format:
     weights: Range
     group: int
     strands: int = 1
+    operands: DType | None = None
+    parts: int = 1
+    substitute: str | None = None
+
+    @property
+    def is_float(self) -> bool:
+        return self.operands is BFLOAT16
+
+    @property
+    def products(self) -> list[tuple[int, int]]:
+        """The pairs of parts that are multiplied. Each shares one with the pair before it, which then stays loaded."""
+        return [(0, 0)] if self.parts == 1 else [(1, 0), (0, 0), (0, 1)]
 
     def grouping(self, depth: int) -> tuple[int, int]:
         """The number of groups and their size. Together they may be a little longer than `depth`."""
@@ -54,11 +73,15 @@ class Format:
 # Rounding adds at most half the root of a strand's length to its norm. With that, the products of these norms are
 # still under 2**31, and for int8 under 2**15.
 _WIDE = Range(16, 32700, 32700)
+_FLOAT, _WHOLE_ROW = Range(16, math.inf), 1 << 48
 _EVERY = (
     Format("int16", _WIDE, Range(16, 32700, 65000), group=512),
     Format("int8 weights", _WIDE, Range(8, 127), group=128),
     Format("int8", Range(8, 127, 176), Range(8, 127, 176), group=128, strands=2),
     Format("int4 weights", _WIDE, Range(4, 7.49), group=64),
+    Format("split bfloat16", _FLOAT, _FLOAT, group=_WHOLE_ROW, operands=BFLOAT16, parts=2),
+    Format("bfloat16", _FLOAT, _FLOAT, group=_WHOLE_ROW, operands=BFLOAT16),
+    Format("full int8", Range(8, 127), Range(8, 127), group=512, operands=INT8, substitute="int8 weights"),
 )
 FORMATS = {each.name: each for each in _EVERY}
 

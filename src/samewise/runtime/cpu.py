@@ -12,7 +12,7 @@ import numpy as np
 from samewise.calls.arrays import NUMPY, kind_of
 from samewise.codegen import code, llvm
 from samewise.codegen.baseline import host_target
-from samewise.codegen.extensions import with_checked_dots, with_extension
+from samewise.codegen.extensions import with_checked_dots, with_extensions
 from samewise.codegen.kernel import THREADS, Context, Kernel
 from samewise.codegen.targets import Target
 from samewise.compiler.build import Executable
@@ -20,6 +20,7 @@ from samewise.compiler.device import Code, Inspect, Kernels
 from samewise.compiler.segments import Segment
 from samewise.cpu.kernels.generate import kernels_for
 from samewise.cpu.passes.pipeline import optimise
+from samewise.ir.dtypes import BFLOAT16
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.graph import Contraction, Definition, Graph, Node
@@ -35,7 +36,7 @@ class Cpu:
     is_gpu = False
 
     def __init__(self, target: Target, guards_pages: bool = False, runs_here: bool = True) -> None:
-        target = with_extension(target) if runs_here else target
+        target = with_extensions(target) if runs_here else target
         self.target, self.runs_here, self._guards_pages = target, runs_here, guards_pages
         self.name = f"{target} {guards_pages} {runs_here}"
         self._arenas = GuardedArenas() if guards_pages else Arenas()
@@ -47,9 +48,18 @@ class Cpu:
     def objection_to(self, node: Node) -> str | None:
         return None
 
+    def name_for(self, graph: Graph) -> str:
+        return f"{self.name} {self._target_for(graph).dots}"
+
+    def _target_for(self, graph: Graph) -> Target:
+        """Dots are checked, and AMX is asked for, only when a graph might use them."""
+        has_bfloat16 = any(dot.left is BFLOAT16 for dot in self.target.dots)
+        products = (node for node in graph.nodes if isinstance(node, Contraction))
+        needs_dots = any(node.rounding or (has_bfloat16 and node.precision is BFLOAT16) for node in products)
+        return with_checked_dots(self.target) if needs_dots and self.runs_here else self.target
+
     def generate(self, graph: Graph, inspect: Inspect) -> tuple[Graph, Kernels]:
-        is_lowered = any(isinstance(node, Contraction) and node.rounding for node in graph.nodes)
-        target = with_checked_dots(self.target) if is_lowered and self.runs_here else self.target
+        target = self._target_for(graph)
         graph = optimise(graph, target, inspect)
         hint, constant = Evaluator(graph.example), constant_tensors(graph)
         packing, running = (Context(each, graph.orders, hint) for each in (self._packer, target))

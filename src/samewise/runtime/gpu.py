@@ -44,6 +44,9 @@ class Gpu:
     def __init__(self, driver: Driver, name: str) -> None:
         self.driver, self.name = driver, name
 
+    def name_for(self, graph: Graph) -> str:
+        return self.name
+
     def objection_to(self, node: Node) -> str | None:
         return nodes.objection_to(node, torch.are_deterministic_algorithms_enabled())
 

@@ -12,6 +12,7 @@ from samewise.cpu.kernels.fourier import fourier_kernel
 from samewise.cpu.kernels.fourier_tables import fourier_table_kernel
 from samewise.cpu.kernels.integer_product import integer_product_kernel
 from samewise.cpu.kernels.loops import compute_kernels, concatenation_kernels, update_kernels
+from samewise.cpu.kernels.mixed_product import mixed_product_kernel
 from samewise.cpu.kernels.product import product_kernel
 from samewise.cpu.kernels.radix import ranked_kernel
 from samewise.cpu.kernels.scans import scan_kernel
@@ -22,6 +23,7 @@ from samewise.ir.blocked import Blocked
 from samewise.ir.decoding import AttentionPieces
 from samewise.ir.fourier import Fourier, FourierTable
 from samewise.ir.graph import Attention, Compute, Concatenation, Node, SetBits, Sort, Update
+from samewise.ir.mixed import MixedProduct
 from samewise.ir.ranking import Ranked
 from samewise.ir.scans import Scan
 from samewise.ir.tiled import Depthwise, IntegerProduct, Product, Winograd
@@ -56,6 +58,8 @@ def _anew(node: Node, context: Context) -> list[Kernel]:
             return [fourier_table_kernel(node, context)]
         case IntegerProduct():
             return [integer_product_kernel(node, context)]
+        case MixedProduct():
+            return [mixed_product_kernel(node, context)]
         case Product():
             return [product_kernel(node, context)]
         case Depthwise():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from samewise.codegen.targets import Target
 from samewise.cpu.passes.choose_kernels import choose_kernels
+from samewise.cpu.passes.settle_formats import settle_formats
 from samewise.ir.graph import Graph
 from samewise.passes import run_passes
 from samewise.passes.block_reductions import block_reductions
@@ -36,6 +37,7 @@ def optimise(graph: Graph, target: Target, inspect: Callable[[str, Graph], None]
         "choose_sorts": choose_sorts,
         "block_reductions": functools.partial(block_reductions, vector_bits=32 * target.lanes),
         "share_totals": share_totals,
+        "settle_formats": functools.partial(settle_formats, target=target),
         "choose_kernels": functools.partial(choose_kernels, target=target),
         "fuse_scans": fuse_scans,
         "prune_again": prune,

@@ -6,7 +6,8 @@ from typing import Any
 
 from samewise.cpu.passes.costs import integer_tile, joined_taps, winograd_side
 from samewise.cpu.passes.tiling import Epilogue, Scheduler
-from samewise.cpu.passes.tiling_integers import assume_no_overflow, overflow_flag, round_weights, schedule_integers
+from samewise.cpu.passes.tiling_integers import Loops, assume_no_overflow, overflow_flag, round_weights
+from samewise.cpu.passes.tiling_mixed import schedule_lowered
 from samewise.cpu.passes.tiling_products import FEWEST_COLUMNS
 from samewise.cpu.passes.trained_filters import looks_trained
 from samewise.ir.dtypes import FLOAT32, FLOAT64
@@ -90,8 +91,8 @@ def _product(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> Non
         left = load(_channels_last(scheduler, node), (image, group * inputs + depth, *at), is_inside)
     if node.rounding is not None:
         right = weight[(column, depth % inputs, *taps[:-1], taps[-1] + depth // inputs)]
-        loops = _variables(image, *place), column, _variables(*taps), depth
-        schedule_integers(scheduler, node, epilogue, (image, column, *place), loops, left, right)
+        loops = Loops(_variables(image, *place), column, _variables(*taps), depth)
+        schedule_lowered(scheduler, node, epilogue, (image, column, *place), loops, left, right, tuple(taps))
         return
     tile, dtype = scheduler.tile(outputs, is_ragged=True), scheduler.panel_dtype(node, [weight])
     width = tile.vectors * scheduler.target.lanes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,41 +20,60 @@ from samewise.ir.scalars import bitwise, call, cast, equal, maximum, select, sqr
 from samewise.ir.tiled import SUM, IntegerProduct, IntegerWeights, Tile
 
 
+class Loops(NamedTuple):
+    """The variables of a product."""
+
+    rows: tuple[Expr, ...]
+    column: Expr
+    taps: tuple[Expr, ...]
+    depth: Expr
+
+    @property
+    def extents(self) -> list[int]:
+        """Of the taps and the depth."""
+        return [fixed_extent(each) for each in (*self.taps, self.depth)]
+
+
 def schedule_integers(
-    scheduler: Scheduler,
-    node: Contraction,
-    epilogue: Epilogue,
-    place: Shape,
-    loops: tuple[tuple[Expr, ...], Expr, tuple[Expr, ...], Expr],
-    left: Term,
-    right: Term,
+    scheduler: Scheduler, node: Contraction, epilogue: Epilogue, place: Shape, loops: Loops, left: Term, right: Term
 ) -> None:
-    """`loops` are the variables of the rows, the column, the taps and the depth. `place` is the node's own index."""
+    """`place` is the node's own index."""
     assert node.rounding is not None
-    rows, column, taps, depth = loops
-    extents = [fixed_extent(each) for each in (*taps, depth)]
     output, formula, store = epilogue.at(place)
-    balance: tuple[Tensor, ...] = ()
-    if (tables := _tables(scheduler, node.rounding, extents[-1])) is not None:
-        centres, gains, shifts = tables
-        exact = right * centres[depth]
-
-        def bias_of(own: Term) -> Term:
-            return reduce("sum", extents, lambda *k: substitute(exact, _bound((column, *taps, depth), (own, *k))))
-
-        formula = substitute(formula, {SUM: SUM + scheduler.compute(node, [column.extent], bias_of)[column]})
-        balance, right = (gains, shifts), right / gains[depth]
-    matrix = scheduler.stored(node, right, (column, *taps, depth)).detail
+    formula, right, balance = balanced(scheduler, node, loops, formula, right)
+    matrix, extents = scheduler.stored(node, right, (loops.column, *loops.taps, loops.depth)).detail, loops.extents
 
     def weight(own: Term, k: Term) -> Term:
-        return matrix[(own, *(k // math.prod(extents[n + 1 :]) % extent for n, extent in enumerate(extents)))]
+        return matrix[(own, *unflattened(k, extents))]
 
-    tile = integer_tile(scheduler.target, columns := fixed_extent(column))
+    tile = integer_tile(scheduler.target, columns := fixed_extent(loops.column))
     weights = round_weights(scheduler, node, node.rounding.format, tile, columns, math.prod(extents), weight)
     overflow = overflow_flag(output)
-    parts: tuple[Any, ...] = ((), rows, column, taps, depth, left, weights.integers, tile, weights, overflow, balance)
+    parts: tuple[Any, ...] = ((), *loops, left, weights.integers, tile, weights, overflow, balance)
     scheduler.nodes.append(IntegerProduct(output, formula, store, *parts, origins=epilogue.origins))
     assume_no_overflow(scheduler, node, overflow)
+
+
+def unflattened(k: Term, extents: Sequence[int]) -> list[Term]:
+    return [k // math.prod(extents[n + 1 :]) % extent for n, extent in enumerate(extents)]
+
+
+def balanced(
+    scheduler: Scheduler, node: Contraction, loops: Loops, formula: Term, right: Term
+) -> tuple[Term, Term, tuple[Tensor, ...]]:
+    """The epilogue and the weights that undo the node's centres and gains, and the kernel's tables for those."""
+    assert node.rounding is not None
+    _, column, taps, depth = loops
+    if (tables := _tables(scheduler, node.rounding, fixed_extent(depth))) is None:
+        return formula, right, ()
+    centres, gains, shifts = tables
+    exact = right * centres[depth]
+
+    def bias_of(own: Term) -> Term:
+        return reduce("sum", loops.extents, lambda *k: substitute(exact, _bound((column, *taps, depth), (own, *k))))
+
+    bias = scheduler.compute(node, [column.extent], bias_of)
+    return substitute(formula, {SUM: SUM + bias[column]}), right / gains[depth], (gains, shifts)
 
 
 def overflow_flag(output: Tensor) -> Tensor:
@@ -84,7 +103,7 @@ def round_weights(
         return when((column < columns) & (k < depth), weight(column, k), 0)
 
     matrix = scheduler.compute(node, (panels * width, groups * size), padded)
-    integers, steps = _rounded(scheduler, node, form, matrix, size)
+    integers, steps = rounded(scheduler, node, form, matrix, size)
     word = dot.products_per_word
 
     def packed(panel: Term, step: Term, column: Term, k: Term) -> Term:
@@ -106,7 +125,7 @@ def round_weights(
     return IntegerWeights(form, groups, size, packing, scales, starts)
 
 
-def _rounded(scheduler: Scheduler, node: Contraction, form: Format, matrix: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def rounded(scheduler: Scheduler, node: Contraction, form: Format, matrix: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """The integers of a matrix of [column, k], and what a unit stands for in each group of each column."""
     (columns, depth), (bits, peak, norm) = matrix.fixed_shape, form.weights
 

@@ -7,9 +7,11 @@ import math
 from collections.abc import Callable
 
 from samewise.cpu.passes.tiling import Epilogue, Scheduler
-from samewise.cpu.passes.tiling_integers import schedule_integers
+from samewise.cpu.passes.tiling_integers import Loops
+from samewise.cpu.passes.tiling_mixed import schedule_lowered
+from samewise.ir.dtypes import BFLOAT16
 from samewise.ir.elements import Tensor, masked, reduce, when
-from samewise.ir.expr import Expr, Term, axes, variable, variables_of
+from samewise.ir.expr import Expr, Term, axes, dtype_of, variable, variables_of
 from samewise.ir.graph import Attention, MatMul
 from samewise.ir.layout import address, stride_along
 from samewise.ir.rewriting import loads, substitute
@@ -64,12 +66,11 @@ def _schedule_tiles(scheduler: Scheduler, node: MatMul, epilogue: Epilogue) -> N
     outer, column = [each for each in variables[:-1] if isinstance(each, Expr)], variables[-1]
     batch = tuple(each for each in outer if each in variables_of(node.right))
     rows = tuple(each for each in outer if each not in batch)
-    left = strided(scheduler, node, node.left, [*batch, *rows], node.depth)
     if node.rounding is not None:
-        if stride_along(address(left.detail, left.args[1:], scheduler.orders), node.depth) != 1:
-            left = scheduler.stored(node, left, [*rows, node.depth])
-        schedule_integers(scheduler, node, epilogue, variables, (rows, column, (), node.depth), left, node.right)
+        loops, left = Loops(rows, column, (), node.depth), _whole_rows(scheduler, node, rows)
+        schedule_lowered(scheduler, node, epilogue, variables, loops, left, node.right)
         return
+    left = strided(scheduler, node, node.left, [*batch, *rows], node.depth)
     tile = scheduler.tile(columns, is_ragged=True)
     width = tile.vectors * scheduler.target.lanes
 
@@ -96,6 +97,18 @@ def _schedule_tiles(scheduler: Scheduler, node: MatMul, epilogue: Epilogue) -> N
             *fused, batch, rows, column, (), node.depth, left, panels, tile, choice=choice, origins=epilogue.origins
         )
     )
+
+
+def _whole_rows(scheduler: Scheduler, node: MatMul, rows: tuple[Expr, ...]) -> Term:
+    """The left factor as one load that moves by one along the depth. A mixed product reads bfloat16 as it lies."""
+    assert node.rounding is not None
+    left = node.left
+    if node.rounding.format.operands and getattr(left, "op", "") == "cast" and dtype_of(left.args[0]) is BFLOAT16:
+        left = left.args[0]
+    is_load = isinstance(left, Expr) and left.op == "load" and left.args[0] is True
+    if is_load and stride_along(address(left.detail, left.args[1:], scheduler.orders), node.depth) == 1:
+        return left
+    return scheduler.stored(node, node.left, [*(each for each in rows if each in variables_of(left)), node.depth])
 
 
 def strided(scheduler: Scheduler, node: MatMul | Attention, operand: Term, outer: list[Term], *along: Term) -> Term:

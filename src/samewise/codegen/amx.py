@@ -1,0 +1,89 @@
+"""AMX's eight tile registers, and their emulation in memory.
+
+Every tile has one shape, the largest: 16 rows of 64 bytes. A row of the left operand has 64 bytes of a row's depth. A
+row of the right one has four bytes of depth for each of 16 columns.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from samewise.codegen.builder import Function, Operand, Register
+from samewise.codegen.dots import Dot
+from samewise.codegen.instructions import kind_of
+
+ROWS, ROW_BYTES = 16, 64
+TILE_BYTES, _TILES = ROWS * ROW_BYTES, 8
+# The palette, then the bytes of a row for each of 16 tiles, then their rows. What is unused must be zero.
+_CONFIGURATION = bytes([1]).ljust(16, b"\0") + bytes([ROW_BYTES, 0] * _TILES).ljust(32, b"\0")
+_CONFIGURATION += bytes([ROWS] * _TILES).ljust(16, b"\0")
+
+
+class Tiles:
+    """Emits the instructions, on tiles that are named by number. Strides are in bytes."""
+
+    def __init__(self, f: Function, dot: Dot) -> None:
+        self.f, self.dot = f, dot
+
+    @contextlib.contextmanager
+    def configured(self) -> Iterator[None]:
+        """Other libraries have their own shapes, and tiles that are not released make each switch of threads slow."""
+        escaped = "".join(f"\\{byte:02X}" for byte in _CONFIGURATION)
+        self.f.declarations[f'@shapes = private constant [64 x i8] c"{escaped}", align 64'] = None
+        self.f.call("llvm.x86.ldtilecfg", [Register(self.f, "@shapes", "ptr")])
+        yield
+        self.f.call("llvm.x86.tilerelease", [])
+
+    def zero(self, tile: int) -> None:
+        self.f.call("llvm.x86.tilezero", self._named(tile))
+
+    def load(self, tile: int, place: Register, stride: Operand) -> None:
+        self.f.call("llvm.x86.tileloadd64", [*self._named(tile), place, self.f.like(stride, "i64")])
+
+    def store(self, tile: int, place: Register, stride: Operand) -> None:
+        self.f.call("llvm.x86.tilestored64", [*self._named(tile), place, self.f.like(stride, "i64")])
+
+    def add_product(self, sums: int, left: int, right: int) -> None:
+        assert self.dot.intrinsic is not None
+        self.f.call(self.dot.intrinsic, self._named(sums, left, right))
+
+    def _named(self, *tiles: int) -> list[Register]:
+        return [self.f.constant(tile, "i8") for tile in tiles]
+
+
+class _EmulatedTiles(Tiles):
+    def __init__(self, f: Function, dot: Dot) -> None:
+        super().__init__(f, dot)
+        self._memory = f.stack(_TILES * TILE_BYTES)
+
+    @contextlib.contextmanager
+    def configured(self) -> Iterator[None]:
+        yield
+
+    def zero(self, tile: int) -> None:
+        self.load(tile, self.f.zeros(ROW_BYTES), 0)
+
+    def load(self, tile: int, place: Register, stride: Operand) -> None:
+        with self.f.loop(0, ROWS) as i:
+            self.f.store(self.f.load(place.at(i * stride, "i8"), "i8", ROW_BYTES), self._row(tile, i))
+
+    def store(self, tile: int, place: Register, stride: Operand) -> None:
+        with self.f.loop(0, ROWS) as i:
+            self.f.store(self.f.load(self._row(tile, i), "i8", ROW_BYTES), place.at(i * stride, "i8"))
+
+    def add_product(self, sums: int, left: int, right: int) -> None:
+        f, dot, words = self.f, self.dot, ROW_BYTES // 4
+        with f.loop(0, ROWS) as i:
+            total = f.variable(f.load(self._row(sums, i), kind_of(dot.sum), words))
+            with f.loop(0, words) as k:
+                a = f.like(f.load(self._row(left, i).at(k), "i32"), "i32", words).reinterpret(kind_of(dot.left))
+                total.set(dot.add(total.get(), a, f.load(self._row(right, k), kind_of(dot.right), a.lanes)))
+            f.store(total.get(), self._row(sums, i))
+
+    def _row(self, tile: int, row: Register) -> Register:
+        return self._memory.at(row * ROW_BYTES + tile * TILE_BYTES, "i8")
+
+
+def tiles_for(f: Function, dot: Dot) -> Tiles:
+    return _EmulatedTiles(f, dot) if dot.intrinsic is None else Tiles(f, dot)
