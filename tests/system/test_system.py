@@ -1,13 +1,17 @@
 """The operating system, and the cores and the memory that it lets a process use."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
 
 import pytest
+import torch
 
+import samewise
 from samewise.system import host
+from samewise.system.collector import seldom_collected
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has an affinity")
 
@@ -97,3 +101,21 @@ def test_the_memory_limit_is_the_least_around_the_process(controllers, name, pro
 def test_a_system_without_control_groups_has_no_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(host, "usable_cpus", lambda: set(range(64)))
     assert host.available_cores(tmp_path) == 64
+
+
+def test_compiling_leaves_the_collector_as_the_user_set_it():
+    before = gc.get_threshold()
+    try:
+        gc.set_threshold(1234, 5, 6)
+        samewise.compile(lambda x: x + 1, (torch.ones(2),))
+        with pytest.raises(IndexError):
+            samewise.compile(lambda x: x[5], (torch.ones(2),))
+        assert gc.get_threshold() == (1234, 5, 6)
+        with seldom_collected():
+            assert gc.get_threshold()[0] > 1234
+            gc.set_threshold(0)
+            with seldom_collected():
+                assert gc.get_threshold()[0] == 0
+        assert gc.get_threshold()[0] == 0
+    finally:
+        gc.set_threshold(*before)

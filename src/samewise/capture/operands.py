@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 
 from samewise.capture.recorder import Recorder
-from samewise.capture.replay import slots_read_by
 from samewise.ir.dtypes import DType
 from samewise.ir.trace import Slot, Step, TensorExample
 
@@ -35,13 +34,13 @@ def note_operands(error: Exception, recorder: Recorder) -> None:
         source: Slot | None = slot
         # A tensor most often has its dtype from the first operand that has it too.
         while source is not None and source not in names:
-            operands = slots_read_by(makers[source]) if source in makers else []
+            operands = makers[source].reads if source in makers else ()
             source = next((each for each in operands if dtypes.get(each) == dtype), None)
         if source is None:
             return f"a computed tensor is {spelt}"
         return f"{names[source]} is {spelt}" if source == slot else f"a tensor made from {names[source]} is {spelt}"
 
-    operands = [slot for slot in slots_read_by(recorder.steps[-1]) if slot in dtypes]
+    operands = [slot for slot in recorder.steps[-1].reads if slot in dtypes]
     vars(error)[_NOTE] = ", ".join(dict.fromkeys(map(describe, operands)))
 
 

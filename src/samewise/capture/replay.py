@@ -101,7 +101,7 @@ def replay(trace: Trace, weights: Sequence[torch.Tensor], leaves: Sequence[Any])
     values = {each.example.slot: leaf for each, leaf in zip(trace.inputs, leaves, strict=True)}
     for weight, tensor in zip(trace.weights, weights, strict=True):
         values[weight.example.slot] = tensor.clone() if weight.literal else tensor
-    last_uses = {slot: index for index, step in enumerate(trace.steps) for slot in slots_read_by(step)}
+    last_uses = {slot: index for index, step in enumerate(trace.steps) for slot in step.reads}
     last_uses.update(dict.fromkeys(trace.outputs, len(trace.steps)))
     with torch.no_grad():
         for index, step in enumerate(trace.steps):
@@ -115,11 +115,7 @@ def replay(trace: Trace, weights: Sequence[torch.Tensor], leaves: Sequence[Any])
                     raise GuardFailed(step, f"a result of rank {result.dim()} where it had {len(example.shape)}")
                 if example is not None:
                     values[example.slot] = result
-            for slot in slots_read_by(step):
+            for slot in step.reads:
                 if last_uses[slot] == index:
                     values.pop(slot, None)
     return [values[slot] for slot in trace.outputs]
-
-
-def slots_read_by(step: Step) -> list[Slot]:
-    return [argument for argument in flat((step.arguments, step.keywords)) if isinstance(argument, Slot)]

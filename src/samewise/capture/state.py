@@ -14,7 +14,6 @@ import torch
 
 from samewise.calls.trees import flatten, unflatten
 from samewise.capture.comparison import describe_difference, snapshot
-from samewise.capture.replay import slots_read_by
 from samewise.capture.runs import TracedRun
 from samewise.capture.schemas import operator_named
 from samewise.capture.survey import Survey
@@ -98,7 +97,7 @@ def slots_that_follow(
                 bases[result.slot] = bases.get(result.shares, result.shares)
         if step.operator in _READ_NO_DATA or step.operator.startswith(_FACTORIES):
             continue
-        if is_source(step) or any(bases.get(slot, slot) in following for slot in slots_read_by(step)):
+        if is_source(step) or any(bases.get(slot, slot) in following for slot in step.reads):
             following.update(bases.get(slot, slot) for slot in (*step.writes, *(result.slot for result in results)))
     return following | {view for view, base in bases.items() if base in following}
 

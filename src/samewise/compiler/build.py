@@ -14,8 +14,10 @@ from samewise.compiler.folding import fold
 from samewise.compiler.segments import Segment, segments_of
 from samewise.ir.elements import Tensor
 from samewise.ir.graph import Definition, Graph, Node
+from samewise.ir.memoising import answers_forgotten
 from samewise.options import Options
 from samewise.passes.constants import constant_tensors
+from samewise.system.collector import seldom_collected
 from samewise.system.host import available_cores
 from samewise.system.memo import remembered
 
@@ -39,6 +41,8 @@ class Executable:
         return segments_of(self.graph, nodes, self.kernels, self.constants, {*self.kept, *kept})
 
 
+@seldom_collected()
+@answers_forgotten()
 def build(lowered: Graph, device: Backend, options: Options) -> Executable:
     """Optimises a graph, generates its kernels, folds its constants and loads its code."""
     threads, dump = options.threads or available_cores(), Dump(options.dump)

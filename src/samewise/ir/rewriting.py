@@ -21,21 +21,22 @@ _BUILDERS: Mapping[str, Callable[..., Term]] = {
     "zero": sizes.zero,
     "product": lambda *factors: functools.reduce(sizes.multiply, factors),
 }
+# On the stack of a walk, it lies over an expression whose operands have been seen.
+_FINISHED = object()
 
 
 def walk(roots: Iterable[Term], enter: Callable[[Expr], bool] = lambda _: True) -> Iterator[Expr]:
     """Each expression that `enter` accepts, once, after its operands. What it rejects is not looked into."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[Term] = [*roots][::-1]
     while stack:
-        node, finished = stack.pop()
-        if finished:
-            yield node
+        node = stack.pop()
+        if node is _FINISHED:
+            yield stack.pop()
         elif type(node) is Expr and node not in seen:
             seen.add(node)
             if enter(node):
-                stack.append((node, True))
-                stack += [(arg, False) for arg in node.args[::-1] if type(arg) is Expr]
+                stack += (node, _FINISHED, *node.args[::-1])
 
 
 def loads(*roots: Term) -> list[Expr]:

@@ -36,7 +36,7 @@ def constant_value(x: ir.Term) -> Any:
 def add(a: ir.Term, b: ir.Term) -> ir.Term:
     dtype, a, b = _unify(a, b)
     if dtype is INDEX:
-        return sizes.combine(((1, a), (1, b)))
+        return sizes.add(a, b)
     if dtype is BOOL:
         return any_of(a, b)
     if dtype.is_integer and 0 in (constant_value(a), constant_value(b)):
@@ -47,7 +47,7 @@ def add(a: ir.Term, b: ir.Term) -> ir.Term:
 def subtract(a: ir.Term, b: ir.Term) -> ir.Term:
     dtype, a, b = _unify(a, b)
     if dtype is INDEX:
-        return sizes.combine(((1, a), (-1, b)))
+        return sizes.add(a, b, -1)
     return _node("subtract", dtype, (a, b), a.low - b.high, a.high - b.low)
 
 

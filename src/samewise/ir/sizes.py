@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 from samewise.ir import expr as ir
 from samewise.ir.dtypes import BOOL, INDEX
+from samewise.ir.memoising import memoised
 
 Factors: TypeAlias = "tuple[ir.Expr, ...]"
 Monomial: TypeAlias = "tuple[int, Factors]"
@@ -57,6 +58,12 @@ def combine(scaled: Iterable[tuple[int, ir.Term]], constant: int = 0) -> ir.Term
     return from_terms(parts, constant)
 
 
+@memoised
+def add(a: ir.Term, b: ir.Term, scale: int = 1) -> ir.Term:
+    """`a + b * scale`."""
+    return combine(((1, a), (scale, b)))
+
+
 def running_totals(lengths: Sequence[ir.Term]) -> list[ir.Term]:
     """0, and the sum up to each of some sizes. Sums of many symbols are nested, so that each has few terms."""
     if len(lengths) <= _GROUP:
@@ -71,6 +78,7 @@ def _sealed(size: ir.Term) -> ir.Term:
     return ir.make("maximum", INDEX, (0, size), None, max(size.low, 0), size.high) if len(terms(size)[0]) > 2 else size
 
 
+@memoised
 def multiply(a: ir.Term, b: ir.Term) -> ir.Term:
     if not isinstance(a, ir.Expr):
         return b if a == 1 else combine([(a, b)])
@@ -105,6 +113,7 @@ def product(parts: Factors) -> ir.Term:
     return ir.make("product", INDEX, tuple(sorted(parts, key=_serial)), None, low, high)
 
 
+@memoised
 def floordiv(a: ir.Term, d: ir.Term) -> ir.Term:
     if d in (0, 1):
         return a if d == 1 else 0
@@ -131,6 +140,7 @@ def floordiv(a: ir.Term, d: ir.Term) -> ir.Term:
     return quotient + (low if low == high else ir.make("floordiv", INDEX, (rest, d), None, low, high))
 
 
+@memoised
 def mod(a: ir.Term, d: ir.Term) -> ir.Term:
     if d in (0, 1):
         return 0
@@ -149,6 +159,7 @@ def mod(a: ir.Term, d: ir.Term) -> ir.Term:
     return ir.make("mod", INDEX, (rest, d), None, min(ir.lowest(d) + 1, 0), max(ir.highest(d) - 1, 0))
 
 
+@memoised
 def extreme(op: str, a: ir.Term, b: ir.Term) -> ir.Term:
     """`op` is "minimum" or "maximum"."""
     for small, large in ((a, b), (b, a)):
@@ -164,6 +175,7 @@ def extreme(op: str, a: ir.Term, b: ir.Term) -> ir.Term:
     return ir.make(op, INDEX, tuple(sorted((a, b), key=_serial)), None, low, high)
 
 
+@memoised
 def nonnegative(x: ir.Term) -> ir.Term:
     if bounds.never_negative(x):
         return True
@@ -185,6 +197,7 @@ def nonnegative(x: ir.Term) -> ir.Term:
     return ir.make("nonnegative", BOOL, (from_terms({t: c // common for t, c in parts.items()}, constant // common),))
 
 
+@memoised
 def zero(x: ir.Term) -> ir.Term:
     parts, constant = terms(x)
     if not parts:
@@ -197,6 +210,7 @@ def zero(x: ir.Term) -> ir.Term:
     return ir.make("zero", BOOL, (from_terms({t: c // common for t, c in parts.items()}, constant // common),))
 
 
+@memoised
 def recombine(x: ir.Term) -> ir.Term:
     """Turns `(i // d) * d + i % d` back into `i`, as in the address of a reshaped tensor."""
     for coefficient, parts in monomials(x):

@@ -17,8 +17,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from samewise.errors import Origin
@@ -45,6 +46,9 @@ class Slot:
     """A reference to an input, a weight or the result of an earlier step."""
 
     number: int
+
+    def __hash__(self) -> int:
+        return self.number
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,19 @@ class Step:
     writes: tuple[Slot, ...] = ()
     raised: str | None = None
     in_script: bool = False
+
+    @cached_property
+    def reads(self) -> tuple[Slot, ...]:
+        """The slots among its arguments and keywords, in order."""
+        return tuple(_slots_in((*self.arguments, *(value for _, value in self.keywords))))
+
+
+def _slots_in(arguments: tuple[Argument, ...]) -> Iterator[Slot]:
+    for each in arguments:
+        if isinstance(each, Slot):
+            yield each
+        elif isinstance(each, tuple):
+            yield from _slots_in(each)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from samewise.calls.effects import fields_of
 from samewise.calls.signatures import Invocation, Signature, as_tensors, is_array
 from samewise.calls.trees import leaf_names
 from samewise.capture.marks import copy_leaves
-from samewise.capture.replay import slots_read_by
 from samewise.capture.state import slots_that_follow
 from samewise.ir.trace import TensorExample
 from samewise.runtime.variant import Variant
@@ -79,7 +78,7 @@ def _outline(tensor: torch.Tensor) -> Outline:
 
 def _reads(variant: Variant, situation: Situation) -> frozenset[str]:
     trace = variant.recording.trace
-    used = {slot for step in trace.steps for slot in slots_read_by(step)}
+    used = {slot for step in trace.steps for slot in step.reads}
     used.update(trace.outputs[: len(leaf_names(fields_of(variant.recording.result).result))])
     names = [each.name for each in trace.inputs if each.example.slot in used]
     read = (k for keyword, k in situation.keywords.items() if any(name.startswith(keyword) for name in names))

@@ -11,6 +11,7 @@ from samewise.errors import Unsupported
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr
 from samewise.ir.graph import DataCheck, Failure, Graph, TorchCall
+from samewise.ir.rewriting import symbols
 from samewise.runtime.program import Miss
 from samewise.runtime.variant import Variant
 
@@ -21,9 +22,9 @@ _GROWING: tuple[Callable[[int], int], ...] = (lambda n: n + 1, lambda n: 2 * n)
 
 def at_another_size(graph: Graph, leaves: Sequence[Any], larger: bool = False) -> list[Any] | None:
     """Leaves that pass the conditions at the head of the graph, made of the example's own elements."""
-    conditions = [node.holds for node in graph.head_conditions]
     if any(argument.strides for argument in graph.arguments):
         return None
+    conditions = {node.holds: set(symbols(node.holds)) for node in graph.head_conditions}
     values = dict(graph.example)
     by_value: dict[int, list[Expr]] = {}
     for argument in graph.arguments:
@@ -31,10 +32,11 @@ def at_another_size(graph: Graph, leaves: Sequence[Any], larger: bool = False) -
             by_value.setdefault(values[size], []).append(size)
 
     def change(sizes: list[Expr]) -> bool:
+        affected = [holds for holds, involved in conditions.items() if not involved.isdisjoint(sizes)]
         for resize in _GROWING if larger else _SHRINKING + _GROWING:
             if values[sizes[0]] > 0 and (new := resize(values[sizes[0]])) > 0:
                 value = Evaluator(trial := {**values, **dict.fromkeys(sizes, new)})
-                if all(map(value, conditions)):
+                if all(map(value, affected)):
                     values.update(trial)
                     return True
         return False

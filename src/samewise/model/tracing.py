@@ -22,6 +22,7 @@ from samewise.model.paths import pinned_count
 from samewise.model.recording import ModelRaised, Traced, check_against_plain_run, trace_call
 from samewise.runtime.engine import Engine
 from samewise.runtime.variant import Variant
+from samewise.system.collector import seldom_collected
 
 MOST_VARIANTS = 8
 # Marks the signature of a call in which the model notices that two arguments are one object.
@@ -50,6 +51,7 @@ class Tracer:
         self._original, self._follower, self._engine = original, follower, engine
         self._fixes_numbers, self._may_fall_back = fixes_numbers, engine.options.fallback
 
+    @seldom_collected()
     def variant_for(self, call: Invocation, is_one_too_many: bool) -> Variant:
         """Raises `Unsupported`, `Uncarried`, `ModelRaised` or `NeedsPassengers`."""
         if not has_tripwire(call.signature[0]):

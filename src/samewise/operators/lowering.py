@@ -12,6 +12,7 @@ from samewise.ir.dtypes import INDEX, DType
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, dtype_of, symbol
 from samewise.ir.graph import Alias, Graph, TorchCall
+from samewise.ir.memoising import answers_forgotten
 from samewise.ir.rewriting import symbols
 from samewise.ir.scalars import all_of, equal
 from samewise.ir.trace import NumberExample, Slot, Step, TensorExample, Trace
@@ -22,6 +23,7 @@ from samewise.operators.call import Call, RaisedAsTraced
 from samewise.operators.ranks import blind_squeezes
 from samewise.operators.registry import Rule, pure_forms, rule_for
 from samewise.operators.values import Value, of_tensor
+from samewise.system.collector import seldom_collected
 
 # PyTorch lets these write to a tensor that repeats an element, since every copy gets the same value.
 _MAY_OVERLAP = ("fill_", "zero_", "masked_fill_", "index_fill_", "index_put_")
@@ -29,6 +31,8 @@ _MAY_OVERLAP = ("fill_", "zero_", "masked_fill_", "index_fill_", "index_put_")
 FAULTY_RULE = "cannot be lowered"
 
 
+@seldom_collected()
+@answers_forgotten()
 def lower(
     trace: Trace,
     weights: Sequence[np.ndarray[Any, Any]],
@@ -45,10 +49,14 @@ def lower(
     the trace cannot be lowered even with fallbacks.
     """
     knowledge = Knowledge(state={len(trace.inputs) + index for index in state})
+    last_use = {slot: k for k, step in enumerate(trace.steps) for slot in step.reads}
+    last_use.update(dict.fromkeys(trace.outputs, len(trace.steps)))
+    devices, blind = trace.devices, blind_squeezes(trace)
     while True:
         builder = Builder(knowledge, general, objection_to)
+        builder.blind_squeezes = blind
         try:
-            graph = _Lowering(trace, builder).run(weights, groups, stop)
+            graph = _Lowering(trace, builder, dict(last_use), devices).run(weights, groups, stop)
             if not builder.is_outdated:
                 return graph
         except (Restart, Unsupported):
@@ -59,24 +67,13 @@ def lower(
         knowledge.restarts += 1
 
 
-def slots_in(argument: Any) -> Iterator[Slot]:
-    if isinstance(argument, Slot):
-        yield argument
-    elif isinstance(argument, tuple):
-        for each in argument:
-            yield from slots_in(each)
-
-
 class _Lowering:
-    def __init__(self, trace: Trace, builder: Builder) -> None:
-        self.trace, self.builder = trace, builder
+    def __init__(self, trace: Trace, builder: Builder, last_use: dict[Slot, int], devices: dict[Slot, str]) -> None:
+        self.trace, self.builder, self.last_use, self.devices = trace, builder, last_use, devices
         self.values: dict[Slot, Value | Term] = {}
         self.relatives = aliasing.Relatives()
         self.meanings: dict[Tensor, tuple[int, int]] = {}
-        self.end, self.devices = len(trace.steps), trace.devices
-        builder.blind_squeezes = blind_squeezes(trace, _reads)
-        self.last_use = {slot: k for k, step in enumerate(trace.steps) for slot in _reads(step)}
-        self.last_use.update(dict.fromkeys(trace.outputs, self.end))
+        self.end = len(trace.steps)
 
     def run(
         self, weights: Sequence[np.ndarray[Any, Any]], groups: Sequence[tuple[int, ...]], stop: int | None
@@ -156,9 +153,9 @@ class _Lowering:
     def _lower(self, op: Call) -> None:
         step = op.step
         arguments, keywords = self._look_up(step.arguments), {key: self._look_up(each) for key, each in step.keywords}
-        tensors = [value for slot in _reads(step) if isinstance(value := self.values[slot], Value)]
+        tensors = [value for slot in step.reads if isinstance(value := self.values[slot], Value)]
         rule = _rule(step, _is_complex((arguments, *keywords.values(), *(each.dtype for each in op.examples))))
-        for number in () if step.operator in python.STEPS else (self.values[slot] for slot in _reads(step)):
+        for number in () if step.operator in python.STEPS else (self.values[slot] for slot in step.reads):
             if isinstance(number, Expr) and _may_overflow(number):
                 _require_int64(op, number)
         outs = [key for key, each in step.keywords if isinstance(each, Slot) and each in step.writes]
@@ -226,7 +223,7 @@ class _Lowering:
             is_unfit = tensor_example.shape != shape if is_written else tensor_example.shares is not None
             if is_unfit or not isinstance(tensor_example.dtype, DType):
                 raise Unsupported(why, step.origin) from cause
-        arguments = {slot: self.values[slot] for slot in _reads(step)}
+        arguments = {slot: self.values[slot] for slot in step.reads}
         held = {slot: op.tensor_of(value) if isinstance(value, Value) else value for slot, value in arguments.items()}
         results = [
             None if example is None or example.slot in step.writes else self._unknown(example, f"{op.number}.{k}")
@@ -291,10 +288,6 @@ def _may_overflow(number: Expr) -> bool:
 def _require_int64(op: Call, number: Expr) -> None:
     if not op.guard(all_of(number >= -(2**63), number < 2**63)):
         raise Unsupported(f"{op.name} is given an integer of more than 64 bits")
-
-
-def _reads(step: Step) -> Iterator[Slot]:
-    return slots_in((step.arguments, step.keywords))
 
 
 def _flat(returned: Any) -> Iterator[Any]:

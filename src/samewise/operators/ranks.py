@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-
-from samewise.ir.trace import Slot, Step, TensorExample, Trace
+from samewise.ir.trace import TensorExample, Trace
 
 _FLATTENING = ("aten.view.default", "aten.reshape.default")
 
 
-def blind_squeezes(trace: Trace, reads: Callable[[Step], Iterable[Slot]]) -> set[int]:
+def blind_squeezes(trace: Trace) -> set[int]:
     """The steps whose result is only given another shape, perhaps after `t()`, which leaves a vector as it is."""
     seen = set(trace.outputs)
     blind = set()
@@ -19,5 +17,5 @@ def blind_squeezes(trace: Trace, reads: Callable[[Step], Iterable[Slot]]) -> set
         if is_unseen and step.operator.startswith("aten.squeeze."):
             blind.add(number)
         if step.raised or not (step.operator in _FLATTENING or (is_unseen and step.operator == "aten.t.default")):
-            seen.update(reads(step))
+            seen.update(step.reads)
     return blind

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from samewise.ir.dtypes import DType
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Shape, Term
+from samewise.ir.memoising import memoised
 from samewise.ir.pairs import pair
 from samewise.ir.scalars import all_of, any_of, bitcast, cast, equal, maximum, select
 
@@ -113,7 +114,7 @@ class Value:
 
     @property
     def is_empty(self) -> Term:
-        return any_of(*(equal(extent, 0) for extent in self.shape))
+        return _is_empty(self.shape)
 
     @functools.cached_property
     def _layout(self) -> tuple[Shape, Term]:
@@ -133,9 +134,7 @@ class Value:
 
     def is_dense(self, order: Iterable[int] | None = None) -> Term:
         """Whether eager's tensor has no gaps, with its axes in `order` from the outermost: by default, contiguous."""
-        expected = dense_strides(self.shape, order)
-        fits = (any_of(equal(n, 1), equal(a, b)) for n, a, b in zip(self.shape, self.strides, expected, strict=True))
-        return any_of(all_of(*fits), self.is_empty)
+        return _is_dense(self.shape, self.strides, dense_strides(self.shape, order))
 
     def laid_out(self, order: Iterable[int]) -> Value:
         """Marks a rule's result as one whose axes eager puts in `order`, from the outermost."""
@@ -306,6 +305,16 @@ def of_parts(real: Value, imaginary: Value) -> Value:
     real, imaginary = real.copy(), imaginary.copy()
     contents = Contents(lambda i: select(equal(i[-1], 0), real[i[:-1]], imaginary[i[:-1]]))
     return whole(Storage(real.dtype, (*real.shape, 2), contents)).as_complex()
+
+
+def _is_empty(shape: Shape) -> Term:
+    return any_of(*(equal(extent, 0) for extent in shape))
+
+
+@memoised
+def _is_dense(shape: Shape, strides: Shape, expected: Shape) -> Term:
+    fits = (any_of(equal(n, 1), equal(a, b)) for n, a, b in zip(shape, strides, expected, strict=True))
+    return any_of(all_of(*fits), _is_empty(shape))
 
 
 def _common_order(operands: list[Value], rank: int) -> tuple[int, ...] | None:

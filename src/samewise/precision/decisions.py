@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import NamedTuple
 
-from samewise.capture.replay import slots_read_by
 from samewise.capture.state import slots_that_follow
 from samewise.ir.dtypes import BOOL, DType
 from samewise.ir.trace import Slot, Step, TensorExample, Trace
@@ -31,10 +30,10 @@ def choices_in(trace: Trace, products: Container[int]) -> list[Choice]:
     sources = {id(step) for number, step in enumerate(trace.steps) if number in products}
     touched = slots_that_follow(trace, set(), lambda step: id(step) in sources)
     floats = {each.slot for each in trace.examples if not _is_whole(each)}
-    used = {*trace.outputs, *(slot for step in trace.steps for slot in slots_read_by(step))}
+    used = {*trace.outputs, *(slot for step in trace.steps for slot in step.reads)}
     found = []
     for number, step in enumerate(trace.steps):
-        read = tuple(dict.fromkeys(slot for slot in slots_read_by(step) if slot in touched and slot in floats))
+        read = tuple(dict.fromkeys(slot for slot in step.reads if slot in touched and slot in floats))
         results = [each for each in step.results if each is not None and each.slot in used and each.slot in touched]
         made = [each for each in results if name_of(step) in _STEPPED or _is_whole(each) or step.operator == "item"]
         if read and made and name_of(step) not in _BLIND:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from samewise.capture.replay import GuardFailed, run_step, slots_read_by
+from samewise.capture.replay import GuardFailed, run_step
 from samewise.ir.formats import Layer
 from samewise.ir.trace import Slot, Step, Trace
 from samewise.precision.decisions import name_of
@@ -218,13 +218,13 @@ def _replay(visit: Visit, run_layer: Callable[[Step, Layer, Mapping[Slot, Any]],
     """The visit's results. It writes to copies."""
     steps, changing = visit.trace.steps, [slot for slot in visit.values if slot not in visit.fixed]
     values = {**visit.values, **dict(zip(changing, copies_of([visit.values[slot] for slot in changing]), strict=True))}
-    last_uses = {slot: number for number, step in enumerate(steps) for slot in slots_read_by(step)}
+    last_uses = {slot: number for number, step in enumerate(steps) for slot in step.reads}
     last_uses.update(dict.fromkeys(visit.results, len(steps)))
     for number, step in enumerate(steps):
         layer = visit.layers.get(number)
         results = run_step(step, values.__getitem__) if layer is None else run_layer(step, layer, values)
         values.update((each.slot, x) for each, x in zip(step.results, results, strict=False) if each is not None)
-        for slot in slots_read_by(step):
+        for slot in step.reads:
             if last_uses[slot] == number:
                 values.pop(slot, None)
     return [values[slot] for slot in visit.results]

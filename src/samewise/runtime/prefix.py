@@ -20,7 +20,6 @@ from samewise.compiler.segments import Segment
 from samewise.ir.elements import Tensor
 from samewise.ir.graph import DataCheck, Definition, Failure, Node
 from samewise.ir.trace import Trace
-from samewise.operators.lowering import slots_in
 from samewise.runtime.device import Device, Places, Runner
 
 Schedule: TypeAlias = list[tuple[Segment, Runner]]
@@ -109,7 +108,7 @@ def prefix_names(trace: Trace, weights: Sequence[Any], fixed: Collection[int]) -
         identities[weight.example.slot] = dtype, tuple(tensor.shape), contents
     names, state = [], hashlib.blake2b(repr(sorted(fixed)).encode(), digest_size=16)
     for step in trace.steps:
-        used = [identities.get(slot) for slot in slots_in((step.arguments, step.keywords))]
+        used = [identities.get(slot) for slot in step.reads]
         dtypes = [getattr(result, "dtype", None) for result in step.results]
         state.update(repr((step.operator, step.arguments, step.keywords, step.raised, used, dtypes)).encode())
         names.append(state.digest())

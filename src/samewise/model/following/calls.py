@@ -16,7 +16,6 @@ from samewise.calls.trees import Structure, flatten, unflatten
 from samewise.capture import private
 from samewise.capture.carrying import apply_effects, value_at
 from samewise.capture.references import containers_in
-from samewise.capture.replay import slots_read_by
 from samewise.errors import Unsupported
 from samewise.ir.trace import TensorExample
 from samewise.model.following.situations import Situation
@@ -80,7 +79,7 @@ def require_apart(variant: Variant, inputs: Sequence[Any], carried: int) -> None
 def _weights_and_used_inputs(variant: Variant) -> tuple[set[int], set[int]]:
     if variant not in _uses:
         trace = variant.recording.trace
-        slots = {slot for step in trace.steps for slot in slots_read_by(step)}
+        slots = {slot for step in trace.steps for slot in step.reads}
         tensors = ((k, each.example) for k, each in enumerate(trace.inputs) if isinstance(each.example, TensorExample))
         used = {k for k, example in tensors if example.slot in slots}
         _uses[variant] = set(map(private.storage_of, variant.recording.weights)), used
