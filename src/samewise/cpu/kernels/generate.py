@@ -10,6 +10,7 @@ from samewise.cpu.kernels.decoding import pieces_kernel
 from samewise.cpu.kernels.depthwise import depthwise_kernel
 from samewise.cpu.kernels.fourier import fourier_kernel
 from samewise.cpu.kernels.fourier_tables import fourier_table_kernel
+from samewise.cpu.kernels.gemv import with_gemv
 from samewise.cpu.kernels.integer_product import integer_product_kernel
 from samewise.cpu.kernels.loops import compute_kernels, concatenation_kernels, update_kernels
 from samewise.cpu.kernels.mixed_product import mixed_product_kernel
@@ -57,11 +58,11 @@ def _anew(node: Node, context: Context) -> list[Kernel]:
         case FourierTable():
             return [fourier_table_kernel(node, context)]
         case IntegerProduct():
-            return [integer_product_kernel(node, context)]
+            return with_gemv(node, context, lambda: integer_product_kernel(node, context))
         case MixedProduct():
             return [mixed_product_kernel(node, context)]
         case Product():
-            return [product_kernel(node, context)]
+            return with_gemv(node, context, lambda: product_kernel(node, context))
         case Depthwise():
             return [depthwise_kernel(node, context)]
         case Winograd():

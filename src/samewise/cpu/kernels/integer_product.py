@@ -28,6 +28,19 @@ def integer_product_kernel(node: IntegerProduct, context: Context) -> Kernel:
     return _Generator(node, Frame(context)).kernel()
 
 
+def copy_balanced(emit: Emitter, node: IntegerProduct, source: Register, place: Register) -> None:
+    """Copies one tap of a row, ready to be rounded. A last vector runs over into what is written next."""
+    frame, f, depth, lanes = emit.frame, emit.f, node.depth, emit.frame.target.lanes
+    count = 2 * lanes if depth.extent % (2 * lanes) == 0 else lanes
+    with f.loop(0, frame.size(depth.extent), count) as k:
+        mask = emit.vector_at(depth, k).active
+        x = f.load(source.at(k), lanes=count, mask=mask)
+        if node.balance:
+            gains, shifts = (f.load(frame.pointer(t).at(k), lanes=count, mask=mask) for t in node.balance)
+            x = f.fma(x, gains, shifts)
+        f.store(x, place.at(k))
+
+
 class _Generator:
     def __init__(self, node: IntegerProduct, frame: Frame) -> None:
         self.node, self.frame, self.f, self.emit = node, frame, frame.function, Emitter(frame)
@@ -85,26 +98,13 @@ class _Generator:
                     emit.hoist([self.start, self.inside])
                     loops.enter_context(emit.scope({tap: loops.enter_context(f.loop(0, frame.size(tap.extent)))}))
                 source = frame.pointer(self.source).at(emit.index(self.start))
-                self._copy(
-                    source if self.inside is True else f.select(emit(self.inside), source, self.zeros), place.get()
-                )
+                source = source if self.inside is True else f.select(emit(self.inside), source, self.zeros)
+                copy_balanced(emit, node, source, place.get())
                 place.set(place.get().at(depth))
             with f.loop(0, frame.size(self.tiles.groups * self.tiles.size - self.depth), lanes) as k:
                 f.store(f.constant(0.0, "float", lanes), place.get().at(k))
         rows = [self.floats.at(f.minimum(count - 1, i) * stride) for i in range(self.heights[-1])]
         self.tiles.pack(rows, packed)
-
-    def _copy(self, source: Register, place: Register) -> None:
-        """One tap of a row. A last vector runs over into what is written next."""
-        frame, f, depth, lanes = self.frame, self.f, self.node.depth, self.frame.target.lanes
-        count = 2 * lanes if depth.extent % (2 * lanes) == 0 else lanes
-        with f.loop(0, frame.size(depth.extent), count) as k:
-            mask = self.emit.vector_at(depth, k).active
-            x = f.load(source.at(k), lanes=count, mask=mask)
-            if self.node.balance:
-                gains, shifts = (f.load(frame.pointer(t).at(k), lanes=count, mask=mask) for t in self.node.balance)
-                x = f.fma(x, gains, shifts)
-            f.store(x, place.at(k))
 
     def _multiply(self, first: Register, count: Register, number: Register, leap: Register) -> None:
         frame, f, tiles = self.frame, self.f, self.tiles

@@ -6,6 +6,7 @@ chunk is vectors of 32 bytes, whose first halves have four elements of as many r
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -77,30 +78,41 @@ class IntegerTiles:
         return Panel(integers, panel.scales.at(groups * self.width), starts)
 
     def add_group(
-        self, height: int, packed: Register, panel: Panel, group: Register, sums: Register, prefetch: Prefetch
+        self,
+        height: int,
+        packed: Register,
+        panel: Panel,
+        group: Register,
+        sums: Register,
+        prefetch: Prefetch | None,
+        beside: Sequence[Panel] = (),
     ) -> None:
-        """Adds one group's products to the floats at `sums`. The first group starts them from zero."""
-        f, dot = self.f, self.dot
-        rows, own = packed.at(group * self._group_stride(), "i8"), self.moved(panel, group)
-        cells = self._accumulators(height, own)
+        """Adds one group's products to the floats at `sums`. The first group starts them from zero.
+
+        Only a single row may have more panels `beside` the first. Their sums follow one another.
+        """
+        f, dot, panels = self.f, self.dot, (panel, *beside)
+        rows, owns = packed.at(group * self._group_stride(), "i8"), [self.moved(each, group) for each in panels]
+        tiles = [self._accumulators(height, own) for own in owns]
         with f.loop(0, self.frame.size(self.size // CHUNK)) as k:
-            prefetch.fetch()
-            chunk = rows.at(k * self._chunk_bytes + _VECTOR_BYTES, "i8")
-            integers, steps = own.integers.at(k * self.round_bytes, "i8"), CHUNK // dot.products_per_word
-            prefetch_near(integers, self.round_bytes, height)
-            for step in range(steps):
-                right = self._load_weights(integers.at(step * self.round_bytes // steps, "i8"))
+            chunk, steps = rows.at(k * self._chunk_bytes + _VECTOR_BYTES, "i8"), CHUNK // dot.products_per_word
+            integers = [own.integers.at(k * self.round_bytes, "i8") for own in owns]
+            if prefetch is not None:
+                prefetch.fetch()
+                prefetch_near(integers[0], self.round_bytes, height)
+            for step, (place, cells) in itertools.product(range(steps), zip(integers, tiles, strict=True)):
+                right = self._load_weights(place.at(step * self.round_bytes // steps, "i8"))
                 for i, row in enumerate(cells):
                     word = f.load(chunk.at(self._offset(i, step * dot.products_per_word), "i8"), "float")
                     left = f.like(word, "float", self.lanes).reinterpret(kind_of(dot.left))
                     for cell, vector in zip(row, right, strict=True):
                         cell.set(dot.add(cell.get(), left, vector))
         earlier = f.select(group.equals(0), self._zeros(), sums)
-        for i, row in enumerate(cells):
+        for n, i in itertools.product(range(len(panels)), range(height)):
             scale = f.load(rows.at(i))
-            for j, cell in enumerate(row):
-                total = self._as_floats(cell.get()) * f.load(own.scales.at(j * self.lanes), lanes=self.lanes)
-                offset = i * self.width + j * self.lanes
+            for j, cell in enumerate(tiles[n][i]):
+                total = self._as_floats(cell.get()) * f.load(owns[n].scales.at(j * self.lanes), lanes=self.lanes)
+                offset = (n + i) * self.width + j * self.lanes
                 f.store(f.fma(total, scale, f.load(earlier.at(offset), lanes=self.lanes)), sums.at(offset))
 
     def _group_stride(self) -> Register:

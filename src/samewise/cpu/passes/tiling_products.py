@@ -6,10 +6,11 @@ import dataclasses
 import math
 from collections.abc import Callable
 
+from samewise.cpu.passes.exact_halves import exact_half
 from samewise.cpu.passes.tiling import Epilogue, Scheduler
 from samewise.cpu.passes.tiling_integers import Loops
 from samewise.cpu.passes.tiling_mixed import schedule_lowered
-from samewise.ir.dtypes import BFLOAT16
+from samewise.ir.dtypes import BFLOAT16, FLOAT32, DType
 from samewise.ir.elements import Tensor, masked, reduce, when
 from samewise.ir.expr import Expr, Term, axes, dtype_of, variable, variables_of
 from samewise.ir.graph import Attention, MatMul
@@ -82,7 +83,7 @@ def _schedule_tiles(scheduler: Scheduler, node: MatMul, epilogue: Epilogue) -> N
         indices, matrices = list(element.args[1:]), (variable(element.detail.shape[axis]),)
         choice, indices[axis] = indices[axis], matrices[0]
         right = cast(element.detail[tuple(indices)], right.dtype)
-    dtype = scheduler.panel_dtype(node, [each.detail for each in loads(right)])
+    dtype = _exact_half(scheduler, right) or scheduler.panel_dtype(node, [each.detail for each in loads(right)])
 
     def packed(*indices: Term) -> Term:
         *own, panel, k, lane = indices
@@ -109,6 +110,13 @@ def _whole_rows(scheduler: Scheduler, node: MatMul, rows: tuple[Expr, ...]) -> T
     if is_load and stride_along(address(left.detail, left.args[1:], scheduler.orders), node.depth) == 1:
         return left
     return scheduler.stored(node, node.left, [*(each for each in rows if each in variables_of(left)), node.depth])
+
+
+def _exact_half(scheduler: Scheduler, right: Term) -> DType | None:
+    """The type in which a weight takes half the memory and loses nothing. One that stays in cache gains no time."""
+    weight = right.detail if isinstance(right, Expr) and right.op == "load" and right.dtype is FLOAT32 else None
+    array = scheduler.arrays.get(weight) if weight is not None and weight.dtype is FLOAT32 else None
+    return exact_half(array) if array is not None and array.nbytes > scheduler.target.cache // 2 else None
 
 
 def strided(scheduler: Scheduler, node: MatMul | Attention, operand: Term, outer: list[Term], *along: Term) -> Term:
