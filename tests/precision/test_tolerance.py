@@ -260,3 +260,25 @@ def test_a_pickle_keeps_the_plan():
     loaded = pickle.loads(pickle.dumps(fast))
     assert loaded.precision == fast.precision
     assert torch.equal(loaded(*samples[0]), fast(*samples[0]))
+
+
+def test_attention_and_large_depthwise_kernels_are_rated_lowered_and_saved():
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.small = nn.Conv2d(64, 64, 9, 1, 4, groups=64), nn.Conv2d(64, 64, 5, 2, 2, groups=64)
+            self.linear = nn.Linear(64, 192)
+
+        def forward(self, x):
+            q, k, v = self.linear(self.small(self.wide(x)).flatten(2).mT * 8)[:, None].chunk(3, -1)
+            return nn.functional.scaled_dot_product_attention(q, k, v)
+
+    model, (*samples, (x,)) = Mixer(), [(torch.randn(1, 64, 28, 28),) for _ in range(5)]
+    for tolerance, wanted in ((0.003, "int16"), (0.3, "int8")):
+        fast = samewise.compile(model, samples[0], tolerance=tolerance, calibration=samples, fallback=False)
+        chosen = {layer.weight: layer.format for layer in fast.precision.layers}
+        assert chosen["wide.weight"] == chosen["attention after linear.weight"] == wanted
+        assert chosen["small.weight"] == "float32"
+        assert relative_error(fast(x), model(x)) < tolerance
+    loaded = pickle.loads(pickle.dumps(fast))
+    assert loaded.precision == fast.precision and torch.equal(loaded(x), fast(x))

@@ -25,6 +25,8 @@ from samewise.ir.dtypes import BFLOAT16, INT8, DType
 
 # A group is a whole number of these: the elements that a kernel rounds at once.
 CHUNK = 8
+# Added to a scale, so that it has an inverse. It is more than all the squares of a group that underflow.
+TINY = 2.0**-100
 
 
 class Range(NamedTuple):
@@ -104,7 +106,10 @@ class Rounding:
 
 
 class Layer(NamedTuple):
-    """A use of a weight in products, named so that it is found again in every trace of the model."""
+    """A use of a weight, or attention, named so that it is found again in every trace of the model.
+
+    The `inputs` and `outputs` of attention are the widths of a key and of a value, or 0 if calls may differ in them.
+    """
 
     weight: str
     inputs: int

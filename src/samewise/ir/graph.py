@@ -345,7 +345,7 @@ class Attention(Contraction):
     visible: Term
     is_causal: bool = False
 
-    FORMULAS = ("query", "key", "value", "bias", "scale", "visible")
+    FORMULAS: ClassVar[tuple[str, ...]] = ("query", "key", "value", "bias", "scale", "visible")
 
     @property
     def loop_variables(self) -> Shape:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,14 @@ import torch
 
 from samewise.calls.arrays import Arrays
 from samewise.codegen.extensions import with_checked_dots
+from samewise.codegen.targets import Target
 from samewise.cpu.passes.costs import cycles, cycles_row_by_row
+from samewise.cpu.passes.tiling_integer_attention import attention_cycles
+from samewise.cpu.passes.tiling_integer_depthwise import depthwise_cycles
+from samewise.cpu.passes.words import word_dot
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.formats import Layer, Rounding
-from samewise.ir.graph import MatMul
+from samewise.ir.graph import Attention, Contraction, Convolution, MatMul
 from samewise.ir.trace import Slot, Trace
 from samewise.model.dispatching import Interposer
 from samewise.precision.ladder import ROUNDINGS, Ladder
@@ -83,11 +88,23 @@ class Rater(Interposer):
         hint, layers = Evaluator({**graph.example, **bind(graph, leaves)[0]}), self._runner.anatomy(variant).layers
         for node, layer in layers.items():
             self.dtypes[layer] = str(node.precision)
-            self.cycles += cycles(target, hint, node, None)
+            self.cycles += _cycles(target, hint, node, None)
             for rounding in (None, *ROUNDINGS):
-                self._costs[layer][rounding] += cycles(target, hint, node, rounding)
+                self._costs[layer][rounding] += _cycles(target, hint, node, rounding)
                 if self._generates and isinstance(node, MatMul):
                     self._costs[layer][rounding] += cycles_row_by_row(target, hint, node, rounding)
+
+
+def _cycles(target: Target, hint: Evaluator, node: Contraction, rounding: Rounding | None) -> float:
+    """A rounding that the node cannot take lasts for ever."""
+    if isinstance(node, MatMul) or (isinstance(node, Convolution) and node.groups == 1):
+        return cycles(target, hint, node, rounding)
+    if rounding is not None and (rounding.side or word_dot(target, rounding) is None):
+        return math.inf
+    if isinstance(node, Attention):
+        return attention_cycles(target, hint, node, rounding)
+    assert isinstance(node, Convolution)
+    return depthwise_cycles(target, hint, node, rounding)
 
 
 def _given_slots(trace: Trace) -> list[Slot]:

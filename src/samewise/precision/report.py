@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 
 class LayerFormat(NamedTuple):
-    """A product with the weight of that name. One that is not lowered has its dtype as its `format`."""
+    """A layer with the weight of that name, or attention. One that is not lowered has its dtype as its `format`."""
 
     weight: str
     inputs: int

@@ -8,6 +8,7 @@ backward pass rates all layers at once.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from samewise.capture.replay import GuardFailed, run_step
 from samewise.ir.formats import Layer
 from samewise.ir.trace import Slot, Step, Trace
 from samewise.precision.decisions import name_of
+from samewise.precision.noises import noised_arguments, noises_of
 from samewise.precision.samples import copies_of
 
 Array = np.ndarray[Any, Any]
@@ -119,15 +121,18 @@ def harms_of(visit: Visit, balances: Mapping[Layer, Balance], random: torch.Gene
     idle: set[int] = set()
 
     def tapped(step: Step, layer: Layer, values: Mapping[Slot, Any]) -> list[Any]:
-        operands, own = _operands(step, layer, values), {}
+        operands = _operands(step, layer, values)
+        noised = [_slot(step, k) for k in range(noised_arguments(name_of(step), layer))]
+        own = {slot: _watched(values[slot]) for slot in noised}
         if operands is not None:
             slot = _slot(step, operands.position)
             own[slot] = values[slot].detach().requires_grad_()
         result, *others = run_step(step, lambda slot: own.get(slot, values[slot]))
-        # The result may be a view, and a write to a view would drop the hook.
-        result = result + result.new_zeros((), requires_grad=True)
-        if not (result if operands is None else operands.x).any():
+        result = _watched(result)
+        if not (values[noised[0]] if noised else result if operands is None else operands.x).any():
             idle.add(id(step))
+        elif noised:
+            taps[id(step)] = _NoiseTap(result, [own[slot] for slot in noised])
         elif operands is None:
             taps[id(step)] = _Tap(result)
         else:
@@ -141,6 +146,11 @@ def harms_of(visit: Visit, balances: Mapping[Layer, Balance], random: torch.Gene
     found = ((layer, taps[step].harm if step in taps else Harm()) for step, layer in steps if step not in idle)
     # Where autograd has given up or is cut off, the best guess is that a relative error passes through as it is.
     return [(layer, harm if all(harm) else Harm(1.0, 1.0, 1.0)) for layer, harm in found]
+
+
+def _watched(x: torch.Tensor) -> torch.Tensor:
+    """A copy to put a hook on. `x` may be a view, and a write to a view would drop the hook."""
+    return x + x.new_zeros((), requires_grad=True)
 
 
 def _probe(result: torch.Tensor, random: torch.Generator) -> torch.Tensor:
@@ -157,6 +167,19 @@ class _Tap:
 
     def _rate(self, gradient: torch.Tensor) -> None:
         self.harm = Harm(*[float(gradient.float().square().sum() * self._mean_square)] * 3)
+
+
+class _NoiseTap(_Tap):
+    """Rates attention or a depthwise layer, whose operands all have formats of one width, by their own gradients."""
+
+    def __init__(self, result: torch.Tensor, arguments: Sequence[torch.Tensor]) -> None:
+        self.harm, noises = Harm(), noises_of(arguments)
+        for x, noise in zip((*arguments, result), (*noises.arguments, noises.result), strict=True):
+            x.register_hook(functools.partial(self._add, noise))  # type: ignore[no-untyped-call]
+
+    def _add(self, noise: torch.Tensor, gradient: torch.Tensor) -> None:
+        half = float((gradient.float().square() * noise).sum()) / 2
+        self.harm = Harm(*(each + half for each in self.harm))
 
 
 class _OperandTap(_Tap):

@@ -20,7 +20,7 @@ from samewise.calls.trees import flatten, leaf_names
 from samewise.capture.runs import LOCK, tensors_kept
 from samewise.capture.survey import Survey
 from samewise.ir.formats import Layer, PrecisionPlan
-from samewise.ir.graph import Convolution, MatMul
+from samewise.ir.graph import Contraction
 from samewise.ir.trace import Slot
 from samewise.model.dispatching import Interposer
 from samewise.model.live import LiveModel
@@ -39,7 +39,7 @@ Tensors = dict[Hashable, torch.Tensor]
 class Anatomy(NamedTuple):
     """A variant's nodes that can be lowered, and its choices. `watched` are the slots that those read and make."""
 
-    layers: dict[MatMul | Convolution, Layer]
+    layers: dict[Contraction, Layer]
     choices: list[Choice]
     watched: tuple[Slot, ...]
 

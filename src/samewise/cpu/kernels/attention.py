@@ -23,15 +23,19 @@ from samewise.ir.rewriting import substitute
 from samewise.ir.scalars import clamp, not_, select
 
 # The keys whose scores are held at once. With the queries and the sums, they fit the first-level cache.
-_KEYS = 96
+KEYS = 96
 _MOST_TILES, _TASKS_PER_THREAD = 8, 6
 
 
 def attention_kernel(node: Attention, context: Context) -> Kernel:
-    return _Generator(node, Frame(context)).kernel()
+    return AttentionGenerator(node, Frame(context)).kernel()
 
 
-class _Generator:
+class AttentionGenerator:
+    """A tile's state has a row of floats for each thing that it keeps. A subclass may ask for more at `own`."""
+
+    KIND, OWN_ROWS = "attention", 0
+
     def __init__(self, node: Attention, frame: Frame) -> None:
         self.node, self.frame, self.f, self.emit = node, frame, frame.function, Emitter(frame)
         *batch, row, self.channel = axes(node.output.shape)
@@ -41,7 +45,7 @@ class _Generator:
         self.lanes, self.vectors = frame.target.lanes, 2 if frame.target.lanes > 4 else 3
         self.height = 8 if frame.target.registers > 16 else 6
         self.width = self.lanes * self.vectors
-        self.scores = frame.scratch((_KEYS + self.height) * self.width * 4)
+        self.scores = frame.scratch((KEYS + self.height) * self.width * 4)
         self.batches, self.tiles = (
             math.prod(each.extent for each in self.batch),
             (self.rows + self.width - 1) // self.width,
@@ -50,7 +54,9 @@ class _Generator:
         shared = self.tiles * self.batches // (THREADS * _TASKS_PER_THREAD)
         self.block = even_part(self.tiles, clamp(shared, 1, select(stays, 1, _MOST_TILES)))
         self.square = self.f.stack(4 * self.lanes * self.lanes)
-        self.state_size = (3 + node.depth.extent + self.channels + self.height + self.lanes) * self.width
+        self.state_size = (
+            3 + self.OWN_ROWS + node.depth.extent + self.channels + self.height + self.lanes
+        ) * self.width
         self.states = frame.scratch(self.block * self.state_size * 4)
 
     def kernel(self) -> Kernel:
@@ -66,8 +72,8 @@ class _Generator:
         with frame.tasks(counts) as (*batch, block), self.emit.scope(dict(zip(self.batch, batch, strict=True))):
             with self._each_tile(block):
                 self._begin()
-            with f.loop(0, seen_before((block + 1) * frame.size(self.block * self.width)), _KEYS) as start:
-                keys = f.minimum(length - start, _KEYS)
+            with f.loop(0, seen_before((block + 1) * frame.size(self.block * self.width)), KEYS) as start:
+                keys = f.minimum(length - start, KEYS)
                 key = self._matrix(node.key, node.depth, start, keys)
                 value = self._matrix(node.value, self.channel, start, keys)
                 with self._each_tile(block):
@@ -86,9 +92,7 @@ class _Generator:
             * (node.position.extent + 16)
             * (node.depth.extent + self.channels + 20)
         )
-        return frame.finish(
-            "attention", node, math.prod(counts), cycles, 2 * pairs * (node.depth.extent + self.channels)
-        )
+        return frame.finish(self.KIND, node, math.prod(counts), cycles, 2 * pairs * (node.depth.extent + self.channels))
 
     @contextlib.contextmanager
     def _each_tile(self, block: Register) -> Iterator[None]:
@@ -99,7 +103,8 @@ class _Generator:
             self.count = f.minimum(frame.size(self.rows) - self.first, self.width)
             state = self.states.at(tile * frame.size(self.state_size))
             # For each query: the largest score so far, the sum of its weights, and what the last block scaled both by.
-            self.largest, self.weight, self.decay, self.queries = (state.at(k * self.width) for k in range(4))
+            self.largest, self.weight, self.decay, self.own = (state.at(k * self.width) for k in range(4))
+            self.queries = self.own.at(self.OWN_ROWS * self.width)
             self.totals = self.queries.at(frame.size(self.node.depth.extent * self.width))
             yield
 
@@ -135,7 +140,7 @@ class _Generator:
         if inner != 1 or not isinstance(along, Expr):
             return matrix, frame.size(outer), frame.size(inner)
         # The rows of one head lie far apart, in few sets of the cache. A copy pays once it is read twice.
-        copy, extent = frame.scratch((_KEYS * along.extent + self.lanes) * 4), frame.size(along.extent)
+        copy, extent = frame.scratch((KEYS * along.extent + self.lanes) * 4), frame.size(along.extent)
         is_copied = frame.size(self.block) > 1
         with f.when(is_copied), f.loop(0, keys) as k, f.loop(0, extent, self.lanes) as j:
             mask = self.emit.vector_at(along, j).active

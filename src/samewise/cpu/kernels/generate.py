@@ -11,6 +11,8 @@ from samewise.cpu.kernels.depthwise import depthwise_kernel
 from samewise.cpu.kernels.fourier import fourier_kernel
 from samewise.cpu.kernels.fourier_tables import fourier_table_kernel
 from samewise.cpu.kernels.gemv import with_gemv
+from samewise.cpu.kernels.integer_attention import integer_attention_kernel
+from samewise.cpu.kernels.integer_depthwise import integer_depthwise_kernel
 from samewise.cpu.kernels.integer_product import integer_product_kernel
 from samewise.cpu.kernels.loops import compute_kernels, concatenation_kernels, update_kernels
 from samewise.cpu.kernels.mixed_product import mixed_product_kernel
@@ -24,6 +26,7 @@ from samewise.ir.blocked import Blocked
 from samewise.ir.decoding import AttentionPieces
 from samewise.ir.fourier import Fourier, FourierTable
 from samewise.ir.graph import Attention, Compute, Concatenation, Node, SetBits, Sort, Update
+from samewise.ir.integer_layers import IntegerAttention, IntegerDepthwise
 from samewise.ir.mixed import MixedProduct
 from samewise.ir.ranking import Ranked
 from samewise.ir.scans import Scan
@@ -65,10 +68,14 @@ def _anew(node: Node, context: Context) -> list[Kernel]:
             return with_gemv(node, context, lambda: product_kernel(node, context))
         case Depthwise():
             return [depthwise_kernel(node, context)]
+        case IntegerDepthwise():
+            return [integer_depthwise_kernel(node, context)]
         case Winograd():
             return [winograd_kernel(node, context)]
         case AttentionPieces():
             return [pieces_kernel(node, context)]
+        case IntegerAttention():
+            return [integer_attention_kernel(node, context)]
         case Attention():
             return [attention_kernel(node, context)]
     raise AssertionError(f"no kernel for {type(node).__name__}")

@@ -7,7 +7,9 @@ import math
 from collections.abc import Callable
 
 from samewise.cpu.passes.tiling import Scheduler
+from samewise.cpu.passes.tiling_integer_attention import schedule_integer_attention
 from samewise.cpu.passes.tiling_products import strided
+from samewise.cpu.passes.words import word_dot
 from samewise.ir.decoding import AttentionPieces
 from samewise.ir.elements import Tensor, masked, reduce, when
 from samewise.ir.expr import Expr, Shape, Term, axes, variable, variables_of
@@ -53,13 +55,17 @@ def _schedule_wide(scheduler: Scheduler, node: Attention) -> None:
     *batch, _, channel = axes(node.output.shape)
     key = strided(scheduler, node, node.key, [*batch, node.position], node.depth, node.position)
     value = strided(scheduler, node, node.value, [*batch, node.position], channel, node.position)
-    scheduler.nodes.append(dataclasses.replace(node, key=key, value=value))
+    node = dataclasses.replace(node, key=key, value=value)
+    if dot := word_dot(scheduler.target, node.rounding):
+        schedule_integer_attention(scheduler, node, dot, _grouping(node, len(batch)))
+    else:
+        scheduler.nodes.append(node)
 
 
 def _schedule_pieces(scheduler: Scheduler, node: Attention) -> Callable[[Shape], Term]:
     """Gives the formula that merges the pieces into an element of the result."""
     *outer, channels = node.output.shape
-    grouped, members = _grouping(node)
+    grouped, members = _grouping(node, len(outer))
     outer[grouped] //= members
     pieces = (node.position.extent + _PIECE_LENGTH - 1) // _PIECE_LENGTH
     parts = Tensor(f"{node.output.name}.pieces", node.output.dtype, (*outer, members, pieces, channels + 2))
@@ -90,10 +96,10 @@ def _schedule_pieces(scheduler: Scheduler, node: Attention) -> Callable[[Shape],
     return merged
 
 
-def _grouping(node: Attention) -> tuple[int, int]:
-    """An axis of the output, and how many neighbours along it have the same keys and values."""
+def _grouping(node: Attention, among: int) -> tuple[int, int]:
+    """An axis `among` the output's first few, and how many neighbours along it have the same keys and values."""
     for members in range(_MOST_MEMBERS, 1, -1):
-        for number, axis in enumerate(axes(node.output.shape)[:-1]):
+        for number, axis in enumerate(axes(node.output.shape)[:among]):
             if isinstance(axis, Expr) and isinstance(axis.extent, int) and axis.extent % members == 0:
                 split = {axis: variable(axis.extent // members) * members + (member := variable(members))}
                 if all(member not in variables_of(substitute(each, split)) for each in (node.key, node.value)):

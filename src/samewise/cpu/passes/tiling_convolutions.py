@@ -6,10 +6,12 @@ from typing import Any
 
 from samewise.cpu.passes.costs import integer_tile, joined_taps, winograd_side
 from samewise.cpu.passes.tiling import Epilogue, Scheduler
+from samewise.cpu.passes.tiling_integer_depthwise import schedule_integer_depthwise
 from samewise.cpu.passes.tiling_integers import Loops, assume_no_overflow, overflow_flag, round_weights
 from samewise.cpu.passes.tiling_mixed import schedule_lowered
 from samewise.cpu.passes.tiling_products import FEWEST_COLUMNS
 from samewise.cpu.passes.trained_filters import looks_trained
+from samewise.cpu.passes.words import word_dot
 from samewise.ir.dtypes import FLOAT32, FLOAT64
 from samewise.ir.elements import Tensor, load, reduce, when
 from samewise.ir.expr import Expr, Shape, Term, axes, variable
@@ -25,7 +27,9 @@ _WIDEST_DEPTHWISE = 64
 
 def schedule_convolution(scheduler: Scheduler, node: Convolution, epilogue: Epilogue) -> None:
     outputs = node.weight.shape[0]
-    if _suits_depthwise(scheduler, node):
+    if node.groups > 1 and (dot := word_dot(scheduler.target, node.rounding)):
+        schedule_integer_depthwise(scheduler, node, epilogue, dot, _window(scheduler, node, epilogue))
+    elif _suits_depthwise(scheduler, node):
         _depthwise(scheduler, node, epilogue)
     elif outputs // node.groups < FEWEST_COLUMNS:
         _plain(scheduler, node, epilogue)
