@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -73,6 +74,45 @@ def test_whoever_holds_the_old_tensor_keeps_it_apart(hold):
     twins.step()
     twins.ours.keys.zero_()
     assert_close(held, before)
+
+
+@pytest.mark.parametrize("mark", [lambda keys: setattr(keys, "note", 1), torch.Tensor.requires_grad_, weakref.ref])
+def test_what_was_attached_to_the_old_tensor_is_gone(mark):
+    twins = Twins(step)
+    is_watched = isinstance(watcher := mark(twins.ours.keys), weakref.ref)
+    watcher = watcher if is_watched else None
+    with torch.no_grad():
+        twins.step()
+    assert not (
+        hasattr(twins.ours.keys, "note") or twins.ours.keys.requires_grad or (watcher and watcher() is not None)
+    )
+
+
+def test_a_cache_goes_in_and_out_of_inference_mode():
+    twins = Twins(step)
+    for is_on in (True, True, True, False, False):
+        with torch.inference_mode(is_on):
+            twins.step()
+        assert twins.ours.keys.is_inference() == twins.theirs.keys.is_inference()
+
+
+def test_a_check_that_fails_after_the_append_leaves_the_length():
+    def model(cache, x):
+        return step(cache, x)[(x.amax() > 9).long() * 5]
+
+    twins = Twins(model)
+    with pytest.raises(IndexError):
+        twins.fast(twins.ours, token() + 20)
+    assert_close(twins.ours.keys, twins.theirs.keys)
+    twins.step()
+
+
+def test_arrays_grow_too():
+    twins = Twins(step, steps=0)
+    twins.ours.keys = twins.ours.keys.numpy()
+    for x in (token(), token(2)):
+        assert_close(torch.from_numpy(twins.fast(twins.ours, x.numpy())), step(twins.theirs, x))
+        assert_close(torch.from_numpy(twins.ours.keys), twins.theirs.keys)
 
 
 def test_going_on_twice_cropping_and_pickling():

@@ -6,7 +6,8 @@ import ctypes
 import functools
 import math
 import sys
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -33,6 +34,14 @@ def dtype_of_numpy(kind: np.dtype[Any]) -> DType | None:
     return _BUILT_IN.get(kind) or (BFLOAT16 if kind.name == "bfloat16" and kind == numpy_dtype(BFLOAT16) else None)
 
 
+class View(NamedTuple):
+    """Its `offset` is from the start of its base."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
 class Arrays(Protocol):
     """Strides and offsets count elements."""
 
@@ -42,7 +51,7 @@ class Arrays(Protocol):
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any: ...
 
-    def view(self, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any: ...
+    def views(self, base: Any, views: Sequence[View]) -> list[Any]: ...
 
     def retyped(self, array: Any, dtype: DType) -> Any:
         """The same memory as a type of the same width."""
@@ -82,7 +91,10 @@ class NumPyArrays:
         # A vector that straddles two cache lines is slow to store, and NumPy aligns to 16 bytes only.
         return np.empty(shape, own) if size < 4096 else memory.allocate(size, huge=False).view(own).reshape(shape)
 
-    def view(self, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
+    def views(self, base: Any, views: Sequence[View]) -> list[Any]:
+        return [self._view(base, *each) for each in views]
+
+    def _view(self, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
         if 0 in shape:
             return np.empty(shape, base.dtype)
         reach = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
@@ -149,10 +161,9 @@ class TorchArrays:
         # PyTorch parses separate sizes faster than a tuple.
         return self.torch.empty(*shape or [()], dtype=self.dtypes[dtype], device=self.device)
 
-    def view(self, base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
-        # No element is reached through the stride of a short axis, so it need not make sense.
-        strides = tuple(max(stride, 0) for stride in strides)
-        return base.detach().as_strided(shape, strides, max(base.storage_offset() + offset, 0))
+    def views(self, base: Any, views: Sequence[View]) -> list[Any]:
+        cut, first = base.detach().as_strided, base.storage_offset()
+        return [cut(shape, strides, max(first + offset, 0)) for shape, strides, offset in views]
 
     def retyped(self, array: Any, dtype: DType) -> Any:
         return array.view(self.dtypes[dtype])

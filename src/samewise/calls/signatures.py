@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -52,6 +52,8 @@ class Invocation(NamedTuple):
     binding: Any = None
     # The lists, dicts and objects among the arguments, if they have been found already.
     containers: list[Any] | None = None
+    # The rooms, by `id`, of the leaves that may grow in place, since only their containers and this call have them.
+    free: Mapping[int, Any] = {}
 
     @property
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -209,23 +211,33 @@ def _as_tensor(array: Any) -> Any:
 
 def overlapping(leaves: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
     """The positions of the arrays whose spans of memory meet, in groups."""
-    spans = []
-    for position, leaf in enumerate(leaves):
-        if is_array(leaf) and 0 not in leaf.shape:
-            arrays = kind_of(leaf)
-            start = end = arrays.address(leaf)
-            for extent, stride in zip(leaf.shape, arrays.strides(leaf), strict=True):
-                reach = (extent - 1) * stride * leaf.itemsize
-                start, end = start + min(reach, 0), end + max(reach, 0)
-            spans.append((start, end + leaf.itemsize, position))
+    spans = [(*span, position) for position, leaf in enumerate(leaves) if (span := _span(leaf))]
     groups: list[list[int]] = []
     reached = 0
     for start, end, position in sorted(spans):
         if start >= reached:
-            groups.append([])
-        groups[-1].append(position)
-        reached = max(reached, end)
+            groups.append([position])
+        else:
+            groups[-1].append(position)
+        if end > reached:
+            reached = end
+    if len(groups) == len(spans):
+        return ()
     return tuple(sorted(tuple(sorted(group)) for group in groups if len(group) > 1))
+
+
+def _span(leaf: Any) -> tuple[int, int] | None:
+    """Where the memory of an array that has elements starts and ends."""
+    if not is_array(leaf) or not (size := leaf.nbytes):
+        return None
+    is_numpy = isinstance(leaf, np.ndarray)
+    start = end = NUMPY.address(leaf) if is_numpy else leaf.data_ptr()
+    if leaf.flags.c_contiguous if is_numpy else leaf.is_contiguous():
+        return start, start + size
+    for extent, stride in zip(leaf.shape, kind_of(leaf).strides(leaf), strict=True):
+        reach = (extent - 1) * stride * leaf.itemsize
+        start, end = start + min(reach, 0), end + max(reach, 0)
+    return start, end + leaf.itemsize
 
 
 def with_constants(structure: Structure, leaves: Sequence[Any], fixed: Sequence[int]) -> tuple[list[Any], Structure]:

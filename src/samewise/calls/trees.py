@@ -36,6 +36,21 @@ class Structure(NamedTuple):
     children: tuple[Structure, ...] = ()
 
 
+class Hashed(Structure):
+    """A large structure that is looked up in each call. A tuple works out its hash each time."""
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Strings hash differently in another process."""
+        return Structure, tuple(self)
+
+
 class Opaque:
     """An object that cannot be taken apart, and so equals only itself."""
 

@@ -28,8 +28,6 @@ from samewise.capture.symbols import example_of, is_symbolic, is_tensor_or_symbo
 from samewise.capture.whole_shapes import compared_whole, is_whole_shape, with_original_shapes
 from samewise.errors import Unsupported
 
-_PLAIN_VALUES = frozenset((torch.Tensor, int, float, bool))
-
 
 class Uncarried(Exception):
     """The model writes to these places, and must be traced again with them carried."""
@@ -84,7 +82,7 @@ class Carrier:
             containers_in(values),
             flatten(values, lambda x: is_tensor_or_symbolic(x) or is_callable_object(x))[0],
         )
-        holders = {(k, j): each for k, value in enumerate(containers) for j, each in enumerate(_holders_of(value))}
+        holders = {(k, j): each for k, value in enumerate(containers) for j, each in enumerate(holders_of(value))}
         contents = {path: holder.read() for path, holder in holders.items()}
         actual = [place.holder.get(place.key) for place in self.carried]
         given = {k: compared_whole(resolved(kwargs[name], self._known)) for name, k in self._keywords.items()}
@@ -115,21 +113,6 @@ class Carrier:
             place.holder.set(WHOLE if place.key is END else place.key, value)
 
 
-def apply_effects(effects: Effects, carried: Sequence[Place], containers: Sequence[Any], known: Survey) -> Any:
-    """Makes the writes, and returns the result of the call."""
-    result, stored, edits, shared = effects
-    if _PLAIN_VALUES.issuperset(map(type, (*stored.values(), *edits.values()))):
-        result = resolved(result, known, containers, shared)
-    else:
-        result, stored, edits = resolved(effects[:3], known, containers, shared)
-    holders = {number: _holders_of(containers[number]) for number in {number for number, _, _ in edits}}
-    for (number, position, key), value in edits.items():
-        holders[number][position].set(key, value)
-    for (position, _), value in stored.items():
-        carried[position].holder.set(carried[position].key, value)
-    return result
-
-
 def ask_to_carry(survey: Survey) -> None:
     """Raises `Uncarried` if a run has changed the model, and compiled code could make all of those changes."""
     changes = list(survey.changes())
@@ -156,6 +139,7 @@ def _plain(key: Any) -> Any:
     return unflatten(structure, map(example_of, leaves)) if leaves else key
 
 
-def _holders_of(container: Any) -> list[Holder]:
+def holders_of(container: Any) -> list[Holder]:
+    """Of one among the arguments, in the order that `Effects.edits` counts them."""
     items = container_of(container, "")
     return [*([items] if isinstance(items, Items | Elements) else []), *attributes_of(container, "")]

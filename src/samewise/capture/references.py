@@ -24,6 +24,10 @@ class Reference(NamedTuple):
     kind: str
     number: str
 
+    def target(self, known: Survey, containers: Sequence[Any]) -> Any:
+        """The object, unless it is a shared one."""
+        return known.object_at(int(self.number)) if self.kind == "model" else containers[int(self.number)]
+
 
 class Instance(NamedTuple):
     """A new object that can be called, which `flatten` would take for code."""
@@ -120,10 +124,9 @@ def resolved(tree: Any, known: Survey, containers: Sequence[Any] = (), shared: S
     made: dict[int, Any] = {}
 
     def look_up(reference: Reference) -> Any:
-        number = int(reference.number)
         if reference.kind != "shared":
-            return known.object_at(number) if reference.kind == "model" else containers[number]
-        if number not in made:
+            return reference.target(known, containers)
+        if (number := int(reference.number)) not in made:
             made[number] = form = resolve(shared[number])
             if type(form) is Instance:
                 made[number] = object.__new__(form.cls)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import sys
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,9 +12,9 @@ import torch
 from samewise.calls.arrays import torch_arrays
 from samewise.calls.autocast import autocast_in_force
 from samewise.calls.matching import Matcher, can_match
-from samewise.calls.rooms import is_alone, room_of
+from samewise.calls.rooms import Room, room_of
 from samewise.calls.signatures import Invocation, Kind, describe, kind_of_leaf
-from samewise.calls.trees import Structure
+from samewise.calls.trees import Hashed, Structure
 from samewise.capture import is_autocast_on, private
 from samewise.capture.passengers import without_passengers
 from samewise.model.following.original import Original
@@ -35,7 +38,7 @@ class Describer:
         # Whether the model makes tensors that have room to grow.
         self.expects_rooms = False
         # Structures that have come before and could be matched, and matchers for the latest that have come again.
-        self._simple: set[Structure] = set()
+        self._simple: dict[Structure, Structure] = {}
         self._matchers: tuple[Matcher, ...] = ()
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
@@ -58,12 +61,14 @@ class Describer:
             return call
         structure = call.signature[0]
         if self.expects_rooms:
-            call = call._replace(signature=(structure, self._kinds(call.leaves)))
-        if structure in self._simple:
+            kinds, free = self._kinds(call.leaves)
+            call = call._replace(signature=(structure, kinds), free=free)
+        if (first := self._simple.get(structure)) is not None:
             if len(call.leaves) >= _MANY_LEAVES:
-                self._matchers = (Matcher(structure), *self._matchers)[:_MOST_MATCHERS]
+                # The variants are listed under the first, and are found at once by one that has its very parts.
+                self._matchers = (Matcher(Hashed(*first)), *self._matchers)[:_MOST_MATCHERS]
         elif can_match(structure):
-            self._simple = {structure, *(self._simple if len(self._simple) < _MOST_STRUCTURES else ())}
+            self._simple = {structure: structure, **(self._simple if len(self._simple) < _MOST_STRUCTURES else {})}
         elif (reduced := without_passengers(structure)) not in self._looked_at:
             return call._replace(signature=(reduced, call.signature[1]))
         return call
@@ -73,19 +78,40 @@ class Describer:
         for matcher in self._matchers:
             if (match := matcher.match(args, keywords)) is not None:
                 leaves, containers = match
-                if all(type(x) in _PLAIN_LEAVES or (type(x) is int and -(2**63) <= x < 2**63) for x in leaves):
-                    signature = matcher.structure, self._kinds(leaves)
-                    return Invocation(leaves, signature, torch_arrays(), given=(args, kwargs), containers=containers)
+                others = [x for x in leaves if type(x) not in _PLAIN_LEAVES]
+                if all(type(x) is int and -(2**63) <= x < 2**63 for x in others):
+                    (kinds, free), given = self._kinds(leaves), (args, kwargs)
+                    signature = matcher.structure, kinds
+                    return Invocation(leaves, signature, torch_arrays(), given=given, containers=containers, free=free)
         return None
 
-    def _kinds(self, leaves: Any) -> tuple[Kind, ...]:
-        """A tensor that has room to grow is contiguous in eager, and so for a trace. Each is told if it is free."""
+    def _kinds(self, leaves: Sequence[Any]) -> tuple[tuple[Kind, ...], dict[int, Room]]:
+        """A tensor that has room to grow is contiguous in eager, and so for a trace. Also gives the free rooms."""
+        if not self.expects_rooms or self._engine.has_gpus:
+            return tuple(map(kind_of_leaf, leaves)), {}
         kinds: list[Kind] = []
-        may_grow = self.expects_rooms and not self._engine.has_gpus
-        for position in range(len(leaves)):
-            if may_grow and (room := room_of(leaves[position])) is not None:
-                room.is_free = is_alone(leaves, position) and private.is_sole_owner(leaves[position])
-                kinds.append(room.kind)
-            else:
-                kinds.append(kind_of_leaf(leaves[position]))
-        return tuple(kinds)
+        free, is_inference = {}, torch.is_inference_mode_enabled()
+        for leaf, references in zip(leaves, list(map(sys.getrefcount, leaves)), strict=True):
+            if (room := room_of(leaf)) is None:
+                kinds.append(kind_of_leaf(leaf))
+                continue
+            kinds.append(room.layout.kind)
+            if references <= _ALONE and room.layout.is_inference is is_inference and _is_as_new(leaf):
+                free[id(leaf)] = room
+        return tuple(kinds), free
+
+
+def _is_as_new(tensor: torch.Tensor) -> bool:
+    """Whether it can pass for the new tensor that eager would make. The one weak reference is its room's."""
+    is_marked = tensor.requires_grad or tensor.grad is not None or vars(tensor) or type(tensor) is not torch.Tensor
+    return not is_marked and weakref.getweakrefcount(tensor) == 1 and private.is_sole_owner(tensor)
+
+
+def _references_of_one_alone() -> int:
+    """To a leaf that only its container and the list of leaves have."""
+    container = [object()]
+    leaves = list(container)
+    return next(map(sys.getrefcount, leaves))
+
+
+_ALONE = _references_of_one_alone()

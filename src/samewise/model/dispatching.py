@@ -107,14 +107,24 @@ class Dispatcher:
         stopwatch: Stopwatch | None,
         prefix: SharedPrefix | None = None,
     ) -> Any:
+        return unflatten(variant.recording.result, self._outputs(variant, inputs, call, stopwatch, prefix))
+
+    def _outputs(
+        self,
+        variant: Variant,
+        inputs: Sequence[Any],
+        call: Invocation,
+        stopwatch: Stopwatch | None,
+        prefix: SharedPrefix | None,
+    ) -> list[Any]:
         if isinstance(stopwatch, Interposer):
             results = stopwatch.run(variant, inputs, call.arrays)
         else:
-            results = variant.run(inputs, call.arrays, stopwatch, prefix)
+            results = variant.run(inputs, call.arrays, stopwatch, prefix, call.free)
         if call.copies:
             positions = [k for external, _ in variant.program.graph.writes for k in external.positions]
             copy_back(call, [inputs[k] for k in positions if k < len(inputs)])
-        return unflatten(variant.recording.result, results)
+        return results
 
     def _add(self, variant: Variant) -> None:
         signature = variant.recording.signature

@@ -169,7 +169,7 @@ class LiveModel(Dispatcher, Proxy):
                         if situation is self.follower.latest:
                             return self._answer(self._bound(call, situation), stopwatch)
                     continue
-                if may_cut_short and (len(call.leaves) == 1 or not _has_repeats(call)):
+                if may_cut_short and not call.copies and (len(call.leaves) == 1 or not _has_repeats(call)):
                     for variant in situation.variants.get(call.signature, ()):
                         if (made := variant.try_plainly(call.leaves, call.arrays)) is not None:
                             return unflatten(variant.recording.result, made)
@@ -223,7 +223,7 @@ class LiveModel(Dispatcher, Proxy):
             require_apart(variant, inputs, len(call.leaves) - len(call.binding.own.leaves))
         result = variant.recording.result
         containers = edited_containers(call.binding, result) if result.cls is Effects else None
-        return finished(call, super()._run(variant, inputs, call, stopwatch, prefix), containers)
+        return finished(call, variant, self._outputs(variant, inputs, call, stopwatch, prefix), containers)
 
     def _is_eager(self, call: Invocation) -> bool:
         situation, own, _ = call.binding

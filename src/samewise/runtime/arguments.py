@@ -11,22 +11,38 @@ from samewise.runtime.device import Places, Values
 
 
 def bind(graph: Graph, leaves: Sequence[Any]) -> tuple[Values, Places]:
-    """`leaves` are the call's, then the trace's weights."""
-    values: Values = {}
-    places: Places = {}
-    # Plain loops, since `zip` and `update` cost more than all the rest for the few sizes of a call.
-    for position, argument in enumerate(graph.arguments):
-        if argument.value is None:
-            shape = leaves[position].shape
-            for axis, size in enumerate(argument.shape):
-                values[size] = shape[axis]
-        else:
-            values[argument.value] = leaves[position]
-    for external in graph.externals:
-        position = external.positions[0]
-        leaf = _bind_flat(graph, external, leaves, values) if external.flat else leaves[position]
-        places[external.tensor] = kind_of(leaf).as_real(leaf) if graph.dtypes[position].is_complex else leaf
-    return values, places
+    """For a graph that is bound just once."""
+    return Arguments(graph).bind(leaves)
+
+
+class Arguments:
+    """Those of one graph, in flat lists: after large kernels, each object that a call reads is a cache miss."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, numbered = graph, list(enumerate(graph.arguments))
+        self._tensors = [k for k, argument in numbered if argument.value is None]
+        self._sizes = [size for _, argument in numbered for size in argument.shape]
+        self._numbers = [(argument.value, k) for k, argument in numbered if argument.value is not None]
+        self._plain = [(each.tensor, each.positions[0]) for each in graph.externals if not each.flat]
+        self._flat = [each for each in graph.externals if each.flat]
+        self._complex = [each.tensor for each in graph.externals if graph.dtypes[each.positions[0]].is_complex]
+
+    def bind(self, leaves: Sequence[Any]) -> tuple[Values, Places]:
+        """`leaves` are the call's, then the trace's weights."""
+        extents: list[int] = []
+        for position in self._tensors:
+            extents += leaves[position].shape
+        values: Values = dict(zip(self._sizes, extents))  # noqa: B905 (a keyword would double its time)
+        for number, position in self._numbers:
+            values[number] = leaves[position]
+        places: Places = {}
+        for tensor, position in self._plain:
+            places[tensor] = leaves[position]
+        for external in self._flat:
+            places[external.tensor] = _bind_flat(self._graph, external, leaves, values)
+        for tensor in self._complex:
+            places[tensor] = kind_of(places[tensor]).as_real(places[tensor])
+        return values, places
 
 
 def _bind_flat(graph: Graph, external: External, leaves: Sequence[Any], values: Values) -> Any:

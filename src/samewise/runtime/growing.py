@@ -1,20 +1,24 @@
-"""Finds or makes the room for the caches that a program appends to, and gives their longer views."""
+"""Finds or makes the room for the caches that a program appends to, and lengthens them once a call has succeeded."""
 
 from __future__ import annotations
 
 import ctypes
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from samewise.calls.arrays import NUMPY, Arrays, torch_arrays
-from samewise.calls.rooms import register, room_of, rooms
+from samewise.calls.arrays import NUMPY, torch_arrays
+from samewise.calls.rooms import Layout, Room, register, room_of, rooms
 from samewise.calls.signatures import TensorKind
 from samewise.errors import Unsupported
+from samewise.ir.dtypes import DType
 from samewise.ir.evaluation import Evaluator
-from samewise.ir.graph import Alias, Graph
+from samewise.ir.expr import Term
+from samewise.ir.graph import Alias, External, Graph
 from samewise.passes.append_in_place import Growth
 from samewise.runtime.device import Places, Values
 
@@ -22,74 +26,98 @@ from samewise.runtime.device import Places, Values
 _LEAST_BYTES = 1 << 12
 # With half as much again each time, an element is copied twice on average.
 _SPARE_SHARE, _LEAST_SPARE = 2, 64
+# A model has a few shapes of cache, and several threads may each be at another length.
+_MOST_LAYOUTS = 64
+
+# For each cache, the tensor that holds it in this call.
+Homes: TypeAlias = "list[tuple[Any, Room]]"
 
 
-class _Home(NamedTuple):
-    """Where a cache lies in this call: `tensor` begins at place `start` of each block, and grows to `length`."""
+class _Change(NamedTuple):
+    """So many places are `added` at the end. The result is longer by its `gain`, and starts `skipped` places on."""
 
-    tensor: Any
-    capacity: int
-    start: int
-    length: int
+    axis: int
+    added: Term
+    gain: Term
+    skipped: Term
 
 
 class Growing:
     def __init__(self, growths: Sequence[Growth]) -> None:
-        self._growths = growths
-        # The sizes that most often need no evaluating: what each gains, and how much of the whole its result lacks.
-        self._added = [each.joined.shape[each.axis] - each.old.shape[each.axis] for each in growths]
-        self._dropped = [each.joined.shape[each.axis] - each.result.shape[each.axis] for each in growths]
-        self._kinds = [TensorKind(each.old.dtype.value, len(each.old.shape), None) for each in growths]
+        changes: dict[_Change, int] = {}
+        self._caches, self._results = [], [each.result for each in growths]
+        for old, axis, joined, memory, result, start in growths:
+            change = _Change(axis, joined.shape[axis] - old.shape[axis], result.shape[axis] - old.shape[axis], start)
+            self._caches.append((old, memory, memory.shape[axis], result, changes.setdefault(change, len(changes))))
+        self._changes, self._numbers = list(changes), [number for *_, number in self._caches]
 
-    def begin(self, values: Values, places: Places) -> list[_Home]:
+    def begin(self, values: Values, places: Places, free: Mapping[int, Room]) -> Homes:
+        """Only a cache that is among the `free` may be its own home."""
         value, homes = Evaluator(values), []
-        for (old, axis, _, memory, _, _), added in zip(self._growths, self._added, strict=True):
-            tensor = places.pop(old)
-            # Describing the call has checked the room of a tensor that is free.
-            room, length = rooms.get(id(tensor)), tensor.shape[axis] + value(added)
-            is_ours = room is not None and room.is_free and room.axis == axis
-            if room is not None and is_ours and room.start + length <= room.capacity:
-                home = _Home(tensor, room.capacity, room.start, length)
-            else:
+        additions = [(each.axis, value(each.added)) for each in self._changes]
+        for old, memory, capacity, result, number in self._caches:
+            tensor, (axis, added) = places.pop(old), additions[number]
+            room = free.get(id(tensor))
+            if room is None or room.layout.axis != axis or room.layout.spare < added:
                 # Only a cache that has come back unshared is likely to do so again. Beams are reordered each time.
-                has_spare = is_ours and tensor.nbytes >= _LEAST_BYTES
-                spare = max(length // _SPARE_SHARE, _LEAST_SPARE) if has_spare else 0
-                home = _moved(torch_arrays().adopt(tensor, old.dtype), axis, length, spare)
-            places[memory], values[memory.shape[axis]] = home.tensor, home.capacity
-            homes.append(home)
+                has_spare = room is not None and room.layout.axis == axis and tensor.nbytes >= _LEAST_BYTES
+                tensor, room = _moved(torch_arrays().adopt(tensor, old.dtype), old.dtype, axis, added, has_spare)
+            places[memory] = places[result] = tensor
+            values[capacity] = room.layout.capacity
+            homes.append((tensor, room))
         return homes
 
-    def finish(self, homes: Sequence[_Home], values: Values, places: Places, arrays: Arrays) -> None:
-        value, own = Evaluator(values), torch_arrays()
-        for growth, home, dropped, kind in zip(self._growths, homes, self._dropped, self._kinds, strict=True):
-            (tensor, capacity, first, length), axis, skipped = home, growth.axis, value(growth.start)
-            shape, strides = list(tensor.shape), tensor.stride()
-            shape[axis] = length - value(dropped)
-            # A view would keep the old tensor alive.
-            grown = own.empty((0,), growth.old.dtype)
-            grown.set_(tensor.untyped_storage(), tensor.storage_offset() + skipped * strides[axis], shape, strides)
-            if arrays is NUMPY:
-                grown = NUMPY.receive(grown.contiguous(), growth.old.dtype)
+    def finish(self, homes: Homes, values: Values) -> None:
+        """The caller may have the homes, so nothing must fail after this."""
+        value = Evaluator(values)
+        moves = [(value(each.gain), value(each.skipped)) for each in self._changes]
+        for (tensor, room), number in zip(homes, self._numbers, strict=True):
+            gain, skipped = moves[number]
+            layout = room.layout = _changed(room.layout, gain, skipped)
+            if skipped:
+                tensor.as_strided_(layout.shape, layout.strides, layout.start * layout.strides[layout.axis])
             else:
-                register(grown, axis, capacity, first + skipped, (grown.data_ptr(), grown.shape, strides), kind)
-            places[growth.result] = grown
+                tensor.as_strided_(layout.shape, layout.strides)
+            room.address = tensor.data_ptr()
+
+    def finish_as_arrays(self, homes: Homes, values: Values, places: Places) -> None:
+        """For a call of NumPy's arrays, which have no room."""
+        self.finish(homes, values)
+        places.update({each: NUMPY.receive(places[each].contiguous(), each.dtype) for each in self._results})
 
 
-def _moved(tensor: Any, axis: int, length: int, spare: int) -> _Home:
-    """A copy with room for `length` and so many more. Those are zeros, since pickling a tensor saves all its memory."""
-    torch, shape = torch_arrays().torch, list(tensor.shape)
-    held, shape[axis] = shape[axis], length + spare
-    home = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
+@functools.lru_cache(_MOST_LAYOUTS)
+def _changed(old: Layout, gain: int, skipped: int) -> Layout:
+    shape = tuple(extent + gain * (k == old.axis) for k, extent in enumerate(old.shape))
+    return dataclasses.replace(old, shape=shape, start=old.start + skipped, spare=old.spare - gain - skipped)
+
+
+@functools.lru_cache(_MOST_LAYOUTS)
+def _new_layout(shape: tuple[int, ...], dtype: DType, is_inference: bool, axis: int, spare: int) -> Layout:
+    whole = [max(extent + spare * (k == axis), 1) for k, extent in enumerate(shape)]
+    strides, kind = (
+        tuple(math.prod(whole[k + 1 :]) for k in range(len(shape))),
+        TensorKind(dtype.value, len(shape), None),
+    )
+    return Layout(shape, strides, torch_arrays().dtypes[dtype], is_inference, kind, axis, shape[axis] + spare, 0, spare)
+
+
+def _moved(tensor: Any, dtype: DType, axis: int, added: int, has_spare: bool) -> tuple[Any, Room]:
+    """A copy with room for what is `added`. Any more is zeros, since pickling a tensor saves all its memory."""
+    torch, shape = torch_arrays().torch, tuple(tensor.shape)
+    held, length = shape[axis], shape[axis] + added
+    capacity = length + (max(length // _SPARE_SHARE, _LEAST_SPARE) if has_spare else 0)
+    home = torch.empty(*shape[:axis], capacity, *shape[axis + 1 :], dtype=tensor.dtype, device=tensor.device)
     if home.numel():
         # PyTorch's own copy would wake its threads, which then spin beside ours.
         blocks, step = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) * tensor.itemsize
         room = room_of(tensor)
-        source = tensor if room is None or room.axis == axis else tensor.contiguous()
-        stride = (room.capacity if room is not None and source is tensor else held) * step
-        target = _bytes_at(home, blocks, shape[axis] * step, shape[axis] * step)
+        source = tensor if room is None or room.layout.axis == axis else tensor.contiguous()
+        stride = (room.layout.capacity if room is not None and source is tensor else held) * step
+        target = _bytes_at(home, blocks, capacity * step, capacity * step)
         target[:, : held * step] = _bytes_at(source, blocks, held * step, stride)
         target[:, length * step :] = 0
-    return _Home(home, length + spare, 0, length)
+    return home, register(home, _new_layout(shape, dtype, home.is_inference(), axis, capacity - held))
 
 
 def _bytes_at(tensor: Any, blocks: int, size: int, stride: int) -> np.ndarray[Any, Any]:
@@ -97,11 +125,11 @@ def _bytes_at(tensor: Any, blocks: int, size: int, stride: int) -> np.ndarray[An
     return np.ndarray((blocks, size), np.uint8, memoryview(memory), strides=(stride, 1))
 
 
-def compact_others(graph: Graph, places: Places) -> None:
+def compact_others(graph: Graph, others: Sequence[External], places: Places) -> None:
     """A tensor that has room passes for a contiguous one, so a program that does not grow it takes a copy."""
-    for external in graph.externals:
-        tensor = places.get(external.tensor)
-        if id(tensor) in rooms and not external.flat and tensor is not None and not tensor.is_contiguous():
+    for external in others:
+        tensor = places[external.tensor]
+        if id(tensor) in rooms and not tensor.is_contiguous():
             is_viewed = any(isinstance(each, Alias) and each.base in external.positions for each in graph.results)
             if is_viewed or any(written is external for written, _ in graph.writes):
                 raise Unsupported(f"the model appends to {external.tensor} in one call, and changes it in another")

@@ -5,22 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from samewise.calls.arrays import Arrays
-from samewise.calls.rooms import rooms
+from samewise.calls.arrays import NUMPY, Arrays
+from samewise.calls.rooms import Room, rooms
 from samewise.codegen.kernel import THREADS
 from samewise.compiler.build import build
 from samewise.compiler.segments import Segment
-from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr
 from samewise.ir.graph import Condition, Contraction, DataCheck, Graph, Read, TorchCall
 from samewise.passes.append_in_place import append_in_place
-from samewise.runtime.arguments import bind
+from samewise.runtime.arguments import Arguments
 from samewise.runtime.device import Device, Places, Stopwatch, Values
 from samewise.runtime.engine import Engine
 from samewise.runtime.growing import Growing, compact_others
 from samewise.runtime.prefix import Schedules, SharedPrefix
-from samewise.runtime.results import results_of
+from samewise.runtime.results import Results
 from samewise.runtime.writes import Writes
 
 
@@ -55,10 +54,7 @@ class Program:
     ) -> None:
         self.graph, self.engine, self.device, self._prefixes = graph, engine, device, prefixes
         self.segments: list[Segment] = []
-        self._replacements = replacements
-        # Whether the results are just the arrays that the segments have made.
-        are_own = all(isinstance(each, Tensor) for each in graph.results)
-        self._gives_places = are_own and not (device.is_gpu or graph.fallbacks or graph.roundings)
+        self._replacements, self._arguments, self._results = replacements, Arguments(graph), Results(graph, device)
 
     def build(self) -> None:
         with self.engine.lock:
@@ -66,6 +62,8 @@ class Program:
                 return
             graph, growths = append_in_place(self.graph, self._replacements) if self._replacements else (self.graph, [])
             self._growing = Growing(growths) if growths else None
+            grown = {each.old for each in growths}
+            self._ungrown = [each for each in self.graph.externals if not each.flat and each.tensor not in grown]
             self.executable = build(graph, self.device, self.engine.options)
             self.schedules = Schedules(self.executable, self.device, self._prefixes, self.engine.lock)
             self._writes = Writes(self.executable.graph, self.device) if self.graph.writes else None
@@ -87,40 +85,47 @@ class Program:
         arrays: Arrays,
         stopwatch: Stopwatch | None = None,
         prefix: SharedPrefix | None = None,
+        free: Mapping[int, Room] = {},
     ) -> list[Any]:
-        """`leaves` are the call's, then the trace's weights. If it raises, as with a `Miss`, it has changed nothing."""
-        values, places = bind(self.graph, leaves)
+        """`leaves` are the call's, then the trace's weights. If it raises, as with a `Miss`, it has changed nothing.
+
+        A leaf that it appends to becomes the result itself, if its room is among the `free`.
+        """
+        values, places = self._arguments.bind(leaves)
         values[THREADS] = self.engine.threads
         if not self.segments:
             if failed := self._first_failure_at_head(values):
                 raise Miss(failed, self.graph, values)
             self.build()
-        homes = self._growing and self._growing.begin(values, places)
         if rooms:
-            compact_others(self.graph, places)
-        writes = self._writes
-        if writes is None:
-            return self._run_segments(leaves, values, places, arrays, stopwatch, prefix, homes)
-        writes.begin(values, places)
+            compact_others(self.graph, self._ungrown, places)
+        growing, writes = self._growing, self._writes
+        if growing is None and writes is None:
+            self._run_segments(values, places, arrays, stopwatch, prefix)
+            return self._results.give(leaves, values, places, arrays)
+        homes = growing.begin(values, places, free) if growing else []
+        if writes:
+            writes.begin(values, places)
         try:
-            results = self._run_segments(leaves, values, places, arrays, stopwatch, prefix, homes)
-            writes.require_writable(leaves)
+            self._run_segments(values, places, arrays, stopwatch, prefix)
+            if growing and arrays is NUMPY:
+                growing.finish_as_arrays(homes, values, places)
+            results = self._results.give(leaves, values, places, arrays)
+            if writes:
+                writes.require_writable(leaves)
         except BaseException:
-            writes.undo(values, places)
+            if writes:
+                writes.undo(values, places)
             raise
-        writes.commit(leaves, places)
+        if writes:
+            writes.commit(leaves, places)
+        if growing and arrays is not NUMPY:
+            growing.finish(homes, values)
         return results
 
     def _run_segments(
-        self,
-        leaves: Sequence[Any],
-        values: Values,
-        places: Places,
-        arrays: Arrays,
-        stopwatch: Stopwatch | None,
-        prefix: SharedPrefix | None,
-        homes: Any,
-    ) -> list[Any]:
+        self, values: Values, places: Places, arrays: Arrays, stopwatch: Stopwatch | None, prefix: SharedPrefix | None
+    ) -> None:
         schedule = self.schedules.whole if prefix is None else self.schedules.resume(prefix, places)
         for segment, runner in schedule:
             if (failed := runner.run(values, places, arrays, stopwatch)) is not None:
@@ -131,11 +136,6 @@ class Program:
                 self._cut(segment.cut, values, places, prefix)
                 for tensor in segment.dead:
                     places.pop(tensor, None)
-        if self._growing:
-            self._growing.finish(homes, values, places, arrays)
-        if self._gives_places:
-            return [places[each] for each in self.graph.results]  # type: ignore[index]
-        return results_of(self.graph, leaves, values, places, arrays)
 
     def _first_failure_at_head(self, values: Mapping[Expr, Any]) -> Condition | None:
         value = Evaluator(values)

@@ -12,9 +12,10 @@ from typing import Any
 
 from samewise.calls.arrays import NUMPY, Arrays, is_conjugate, torch_arrays
 from samewise.calls.effects import Effects, replaced_leaves
+from samewise.calls.rooms import Room
 from samewise.calls.signatures import Signature, overlapping
 from samewise.calls.trees import Structure
-from samewise.errors import DeviceFailure, Unsupported, located
+from samewise.errors import Unsupported, located
 from samewise.ir.dtypes import DType
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term
@@ -103,8 +104,8 @@ class Variant:
             raise Unsupported("a weight that is a lazily conjugated view keeps changing, or is returned")
         if any(set(group) & {k - inputs for k in self.state} for group in overlapping(self._weights)):
             raise Unsupported("the model writes to a weight that shares its memory with another")
-        has_effects = graph.writes or graph.roundings or recording.result.cls is Effects
-        self._is_plain = graph.is_one_segment and not (has_effects or self._fixed or self._weights)
+        self._is_plain = graph.is_one_segment and not (graph.roundings or recording.result.cls is Effects)
+        self._takes_leaves = not (graph.writes or self._fixed or self._weights)
 
     def _lower(self, general: bool = False, stop: int | None = None) -> Graph:
         recording = dataclasses.replace(self.recording, plan=self.plan)
@@ -144,6 +145,7 @@ class Variant:
         arrays: Arrays,
         stopwatch: Stopwatch | None = None,
         prefix: SharedPrefix | None = None,
+        free: Mapping[int, Room] = {},
     ) -> list[Any]:
         arrays = self.arrays_for(arrays)
         if self._awaits_verifying:
@@ -156,16 +158,21 @@ class Variant:
         if self.state:
             with self.engine.state_lock:
                 # Another thread may have changed the state since an earlier variant read it.
-                return self._run(leaves, arrays, stopwatch, None)
-        return self._run(leaves, arrays, stopwatch, prefix)
+                return self._run(leaves, arrays, stopwatch, None, free)
+        return self._run(leaves, arrays, stopwatch, prefix, free)
 
     def try_plainly(self, leaves: Sequence[Any], arrays: Arrays) -> list[Any] | None:
-        """The results of a call that needs nothing but one segment which has been built. Otherwise None."""
+        """The results of a call that needs nothing but one segment which has been built. Otherwise None.
+
+        No leaf may be a copy of the caller's array.
+        """
         if not self._is_plain or self._awaits_verifying or not self.program.segments:
             return None
         try:
-            return self.program.run(leaves, arrays if self.gpu is None else self.arrays_for(arrays))
-        except (Miss, DeviceFailure):
+            if self._takes_leaves:
+                return self.program.run(leaves, arrays if self.gpu is None else self.arrays_for(arrays))
+            return None if (inputs := self.inputs_of(leaves)) is None else self.run(inputs, arrays)
+        except (Miss, Unsupported):
             return None
 
     def arrays_for(self, given: Arrays) -> Arrays:
@@ -175,17 +182,22 @@ class Variant:
     def rehearse(self, leaves: Sequence[Any]) -> list[Any]:
         """A run that is no call of the user's. `leaves` are the inputs, then any stand-ins for the weights."""
         arrays = torch_arrays(self.gpu or gpu_of(leaves) or "cpu")
-        return self._run((*leaves, *self._weights)[: len(self.program.graph.dtypes)], arrays, None, None)
+        return self._run((*leaves, *self._weights)[: len(self.program.graph.dtypes)], arrays, None, None, {})
 
     def _run(
-        self, leaves: Sequence[Any], arrays: Arrays, stopwatch: Stopwatch | None, prefix: SharedPrefix | None
+        self,
+        leaves: Sequence[Any],
+        arrays: Arrays,
+        stopwatch: Stopwatch | None,
+        prefix: SharedPrefix | None,
+        free: Mapping[int, Room],
     ) -> list[Any]:
         try:
-            return self.program.run(leaves, arrays, stopwatch, prefix)
+            return self.program.run(leaves, arrays, stopwatch, prefix, free)
         except Miss as miss:
             if miss.reason.failure is not Failure.ASSUMPTION:
                 raise
-        return self.general_program().run(leaves, arrays, stopwatch)
+        return self.general_program().run(leaves, arrays, stopwatch, None, free)
 
     def general_program(self, stop: int | None = None) -> Program:
         with self.engine.lock:

@@ -22,15 +22,17 @@ class Writes:
     def __init__(self, graph: Graph, device: Backend) -> None:
         self._device, self._aliases = device, graph.aliases
         self._overwrites = [node for node in graph.nodes if isinstance(node, Overwrite)]
+        self._targets = list(dict.fromkeys(self._aliases.values()))
         self._positions = [position for external, _ in graph.writes for position in external.positions]
         self._copies = [(external.tensor, new) for external, new in graph.writes if new not in self._aliases]
 
     def begin(self, values: Values, places: Places) -> None:
         """A read-only array is an error only if the call gets to its end, so until then a copy stands in for it."""
-        for target in dict.fromkeys(self._aliases.values()):
+        for target in self._targets:
             if isinstance(places[target], np.ndarray) and not places[target].flags.writeable:
                 places[target] = _memory_of(places[target], target, Evaluator(values)).copy()
-        places.update({alias: places[target] for alias, target in self._aliases.items()})
+        for alias, target in self._aliases.items():
+            places[alias] = places[target]
 
     def undo(self, values: Values, places: Places) -> None:
         value = Evaluator(values)

@@ -108,7 +108,7 @@ class SavedModel(Dispatcher):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = describe(args, kwargs)
         require_autocast(self._contents.autocast, call)
-        for variant in self._variants.get(self._plain.get(call.signature, _NO_SIGNATURE), ()):
+        for variant in () if call.copies else self._variants.get(self._plain.get(call.signature, _NO_SIGNATURE), ()):
             if (results := variant.try_plainly(call.leaves, call.arrays)) is not None:
                 return unflatten(variant.recording.result, results)
         return self.invoke(self._matched(call, args, kwargs))

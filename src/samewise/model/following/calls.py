@@ -14,14 +14,16 @@ from samewise.calls.effects import fields_of
 from samewise.calls.signatures import Invocation, as_tensors, is_leaf, kind_of_leaf
 from samewise.calls.trees import Structure, flatten, unflatten
 from samewise.capture import private
-from samewise.capture.carrying import apply_effects, value_at
+from samewise.capture.carrying import value_at
 from samewise.capture.references import containers_in
 from samewise.errors import Unsupported
 from samewise.ir.trace import TensorExample
+from samewise.model.following.effects import Applier
 from samewise.model.following.situations import Situation
 from samewise.runtime.variant import Variant
 
 _uses: weakref.WeakKeyDictionary[Variant, tuple[set[int], set[int]]] = weakref.WeakKeyDictionary()
+_appliers: weakref.WeakKeyDictionary[Variant, Applier] = weakref.WeakKeyDictionary()
 
 
 class Binding(NamedTuple):
@@ -86,11 +88,15 @@ def _weights_and_used_inputs(variant: Variant) -> tuple[set[int], set[int]]:
     return _uses[variant]
 
 
-def finished(call: Invocation, result: Any, containers: list[Any] | None) -> Any:
+def finished(call: Invocation, variant: Variant, outputs: list[Any], containers: list[Any] | None) -> Any:
     """Makes the writes of a call that has succeeded, and gives what the caller gets."""
     situation, own, _ = call.binding
-    if containers is not None:
-        result = apply_effects(result, situation.carried, containers, situation.survey)
+    if containers is None:
+        result = unflatten(variant.recording.result, outputs)
+    else:
+        if (applier := _appliers.get(variant)) is None:
+            applier = _appliers[variant] = Applier(variant.recording.result)
+        result = applier.apply(outputs, situation, containers)
     return result if call.arrays is own.arrays else _as_arrays(result)
 
 
