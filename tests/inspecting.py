@@ -38,11 +38,14 @@ def kinds_of_kernels(model, *example):
 
 
 class Plan(NamedTuple):
-    """`slices` has their count for each run of kernels that is taken in slices."""
+    """`slices` has their count for each run of kernels that is taken in slices, and `chains` the kinds of each chain's
+    kernels.
+    """
 
     arena: int
     slices: list[int]
     value: Evaluator
+    chains: list[list[str]]
 
 
 def plan_of(program, *inputs, threads=1):
@@ -53,7 +56,9 @@ def plan_of(program, *inputs, threads=1):
     words, first = workspace.words, workspace.blueprint.words[Head.RUN_AREA]
     runs = (Run(*words[k : k + len(Run._fields)]) for k in itertools.count(first, len(Run._fields)))
     slices = [-(-run.total // run.members) for run in itertools.takewhile(lambda run: run.total, runs)]
-    return segment, Plan(words[ARENA_BYTES], slices, Evaluator(values))
+    ends = {k: workspace.chain_at(k).last for k in range(len(segment.kernels))}
+    chains = [[kernel.kind for kernel in segment.kernels[k : last + 1]] for k, last in ends.items() if last > k]
+    return segment, Plan(words[ARENA_BYTES], slices, Evaluator(values), chains)
 
 
 def shaped(*shape):

@@ -54,5 +54,5 @@ def test_weights_are_held_once():
 
 
 def test_a_large_batch_needs_memory_for_its_first_layers_only_a_slice_at_a_time(resnet):
-    one, many = (plan_of(resnet, shaped(count, 3, 224, 224), threads=2)[1].arena for count in (1, 16))
-    assert many <= 6 * one
+    one, many = (plan_of(resnet, shaped(count, 3, 224, 224), threads=2) for count in (1, 16))
+    assert many[1].arena <= 6 * largest_live_set(*one)

@@ -12,7 +12,7 @@ from samewise.compiler.planner import slicing
 
 @pytest.fixture(autouse=True)
 def _tiny_cache(monkeypatch):
-    monkeypatch.setattr(slicing, "CACHE_BYTES", 100_000)
+    monkeypatch.setattr(slicing, "slice_bytes", lambda cache: 100_000)
 
 
 class Network(nn.Module):

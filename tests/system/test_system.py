@@ -119,3 +119,16 @@ def test_compiling_leaves_the_collector_as_the_user_set_it():
         assert gc.get_threshold()[0] == 0
     finally:
         gc.set_threshold(*before)
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("size", "sharers", "siblings", "expected"),
+    [("2048K", "00000001,00000001", "00000001,00000001", 2 << 20), ("4M", "0f", "1", 1 << 20), ("", "1", "1", None)],
+)
+def test_a_cache_is_divided_among_its_cores_but_not_their_threads(tmp_path, size, sharers, siblings, expected):
+    files = {"cache/index0/level": "1", "cache/index2/level": "2", "cache/index2/size": size}
+    for name, text in (files | {"cache/index2/shared_cpu_map": sharers, "topology/thread_siblings": siblings}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert host.core_cache(tmp_path) == expected

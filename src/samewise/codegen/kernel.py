@@ -8,10 +8,11 @@ argument too, even a constant one, so that layers of one form share their code.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from samewise.codegen.builder import Function, Register, module
 from samewise.codegen.targets import Target
@@ -39,6 +40,27 @@ class Context:
     generated: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
 
+class Region(NamedTuple):
+    """How a kernel can compute just a band of its output, as a stage of a chain. For rows, see `ir/bands.py`.
+
+    Its work is so many `units`, in the order of the rows and as many for each `alignment` rows of an image. With no
+    units it cannot in this call. If it `counts_tasks`, those are the units. Otherwise it is asked for a range of units
+    by a call in which `last` has its bits inverted.
+    """
+
+    units: Term
+    alignment: int = 1
+    counts_tasks: bool = True
+
+
+class Units(NamedTuple):
+    """A call's range of the units of a `Region`: all of them, unless it `is_stage`."""
+
+    start: Register
+    end: Register
+    is_stage: Register
+
+
 @dataclass(frozen=True)
 class Kernel:
     """`cycles` guesses the time of all tasks on one core. `scratch` is in bytes, for each thread."""
@@ -52,6 +74,7 @@ class Kernel:
     flops: Term
     kind: str
     node: Node
+    region: Region | None = field(default=None, kw_only=True)
 
 
 class Flattener:
@@ -95,6 +118,7 @@ class Frame(Flattener):
         self._words = 0
         self._scratch_size: Term = 0
         self._loaded: dict[Tensor | Expr, Register] = {}
+        self.region: Region | None = None
 
     def size(self, term: Term) -> Register:
         """A term that the sizes settle, as 64 bits."""
@@ -132,17 +156,32 @@ class Frame(Flattener):
         self.function.invoke(f"@{helper.name}", arguments)
         return helper
 
+    def units(self, total: Term) -> Units:
+        """For a kernel that lays its tasks over the units that it is asked for."""
+        f, is_stage = self.function, self.last < 0
+        return Units(f.select(is_stage, self.first, 0), f.select(is_stage, ~self.last, self.size(total)), is_stage)
+
     @contextlib.contextmanager
-    def tasks(self, counts: Sequence[Term]) -> Iterator[list[Register]]:
-        """Loops over this call's tasks, and gives each one's place in a grid of `counts`."""
-        f = self.function
-        limits = [self.size(count) for count in counts[1:]]
-        rest, digits = self.first, []
+    def tasks(self, counts: Sequence[Term | Register], units: Units | None = None) -> Iterator[list[Register]]:
+        """Loops over this call's tasks, and gives each one's place in a grid of `counts`.
+
+        If the grid is laid over some `units`, a stage does all of it.
+        """
+        f, first, last = self.function, self.first, self.last
+
+        def count_of(count: Term | Register) -> Register:
+            return count if isinstance(count, Register) else self.size(count)
+
+        limits = [count_of(count) for count in counts[1:]]
+        if units is not None:
+            everything = functools.reduce(Register.__mul__, limits, count_of(counts[0]))
+            first, last = f.select(units.is_stage, 0, first), f.select(units.is_stage, everything, last)
+        rest, digits = first, []
         for limit in reversed(limits):
             digits.append(f.variable(rest % limit))
             rest = rest // limit
         digits.append(f.variable(rest))
-        with f.loop(self.first, self.last):
+        with f.loop(first, last):
             place = [digit.get() for digit in digits]
             yield place[::-1][: len(counts)]
             carry = f.constant(1)
@@ -154,7 +193,8 @@ class Frame(Flattener):
 
     def finish(self, kind: str, node: Node, tasks: Term, cycles: Term, flops: Term = 0) -> Kernel:
         name, text = named(kind, module(self.function, *self._helpers))
-        return Kernel(name, text, tuple(self._parameters), tasks, cycles, self._scratch_size, flops, kind, node)
+        parameters = tuple(self._parameters)
+        return Kernel(name, text, parameters, tasks, cycles, self._scratch_size, flops, kind, node, region=self.region)
 
     def _next_word(self) -> Register:
         self._words += 1

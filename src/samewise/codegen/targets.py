@@ -6,20 +6,25 @@ import dataclasses
 import functools
 import platform
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from samewise.codegen import dots
 from samewise.codegen.dots import Dot
 from samewise.errors import Unsupported
 from samewise.ir.formats import Format
+from samewise.system import host
+
+# The caches for which the kernels' blocks make sense.
+_LEAST_CACHE, _MOST_CACHE = 256 << 10, 4 << 20
 
 
 @dataclass(frozen=True)
 class Target:
     """A set of a CPU's features, with the `dots` that they give besides float32's.
 
-    `lanes` counts float32. `cache` is the second-level cache that one core can count on, in bytes.
+    `lanes` counts float32. `cache` is the second-level cache that one core can count on, in bytes: for an
+    export, that of a modest CPU of its kind.
     """
 
     name: str
@@ -29,7 +34,8 @@ class Target:
     needs: tuple[str, ...]
     lanes: int
     registers: int
-    cache: int
+    # It shows in a kernel's text, and so need not be in the key of its machine code.
+    cache: int = field(repr=False)
     dots: tuple[Dot, ...] = ()
 
     @property
@@ -116,6 +122,12 @@ def runnable_targets() -> tuple[str, ...]:
     features = binding.get_host_cpu_features() if architecture == "x86_64" else {}
     fitting = (target for target in TARGETS.values() if target.architecture == architecture)
     return tuple(target.name for target in fitting if all(features.get(name) for name in target.needs))
+
+
+@functools.cache
+def with_own_cache(target: Target) -> Target:
+    """With the size of this machine's cache, where the system tells it."""
+    return dataclasses.replace(target, cache=min(max(host.core_cache() or target.cache, _LEAST_CACHE), _MOST_CACHE))
 
 
 def target_named(name: str) -> Target:

@@ -48,7 +48,7 @@ class ProgramWriter:
         self.f = f = Routine(name, ["ptr", "ptr", "ptr"])
         self._path, self._program, self._graph, self._weights = path, program, program.graph, weights
         self._model, self._inputs, self._outputs, _ = f.parameters
-        self._sizes = Sizes(f)
+        self._sizes, self._cache = Sizes(f), target.cache
         self._sizes.values[THREADS] = f.word(self._model, handle.THREADS)
         self._constants = f.word(self._model, handle.WEIGHTS, "ptr")
         self._leaves: list[Register] = []
@@ -166,9 +166,8 @@ class ProgramWriter:
     def _run_kernels(self, segment: Segment) -> Register:
         """Gives the planner's outcome."""
         f, constants = self.f, self._program.constants
-        blueprint = blueprint_of(
-            segment, {each: self._weights.offset_of(constants[each]) for each in segment.constants}
-        )
+        offsets = {each: self._weights.offset_of(constants[each]) for each in segment.constants}
+        blueprint = blueprint_of(segment, offsets, self._cache)
         workspace = Words(f.allocate(8 * blueprint.workspace_words))
         f.free(self._workspace.get())
         self._workspace.set(workspace.start)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from samewise.ir.dtypes import FLOAT32
 from samewise.ir.elements import Tensor
-from samewise.ir.expr import Expr, Shape, Term, make
+from samewise.ir.expr import Expr, Shape, Term, make, variable
 from samewise.ir.formats import Format
 from samewise.ir.graph import Definition, Members
 
@@ -144,6 +144,11 @@ class Window(Tiled):
         return self.padding
 
     @property
+    def window(self) -> Shape:
+        """The indices of an input that one sum takes, as far as the image and the row go."""
+        raise NotImplementedError
+
+    @property
     def members(self) -> Members:
         member = self.place[0] if self.place[0] is self.variables[0] else 0
         return Members(member, (*self.place[1:], *self.extents[1:], *self.padding), (self.input,))
@@ -158,6 +163,11 @@ class Depthwise(Window):
 
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
+
+    @property
+    def window(self) -> Shape:
+        image, _, row, _ = self.variables
+        return image, 0, row * self.stride[0] - self.padding[0] + variable(self.filters.shape[1]) * self.dilation[0], 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,6 +187,10 @@ class Winograd(Window):
     @property
     def whole_inputs(self) -> tuple[Tensor, ...]:
         return (self.input, self.filters, self.taps, self.is_trained)
+
+    @property
+    def window(self) -> Shape:
+        return self.variables[0], 0, self.variables[2] - self.padding[0] + variable(3), 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from samewise.codegen import code, llvm
 from samewise.codegen.baseline import host_target
 from samewise.codegen.extensions import with_checked_dots, with_extensions
 from samewise.codegen.kernel import THREADS, Context, Kernel
-from samewise.codegen.targets import Target
+from samewise.codegen.targets import Target, with_own_cache
 from samewise.compiler.build import Executable
 from samewise.compiler.device import Code, Inspect, Kernels
 from samewise.compiler.segments import Segment
@@ -36,9 +36,9 @@ class Cpu:
     is_gpu = False
 
     def __init__(self, target: Target, guards_pages: bool = False, runs_here: bool = True) -> None:
-        target = with_extensions(target) if runs_here else target
+        target = with_own_cache(with_extensions(target)) if runs_here else target
         self.target, self.runs_here, self._guards_pages = target, runs_here, guards_pages
-        self.name = f"{target} {guards_pages} {runs_here}"
+        self.name = f"{target} {target.cache} {guards_pages} {runs_here}"
         self._arenas = GuardedArenas() if guards_pages else Arenas()
         # Weights are packed in this machine's instructions, to the widths of the target's tiles.
         widths = {name: getattr(target, name) for name in ("lanes", "registers", "cache")}
@@ -82,12 +82,12 @@ class Cpu:
     def compute(self, segment: Segment, code: Code, inputs: Sequence[Any], output: Any, threads: int) -> Any:
         (tensor,), places = segment.live_out, dict(zip(segment.live_in, inputs, strict=True))
         arenas = GuardedArenas() if self._guards_pages else Arenas()
-        planned = PlannedSegment(segment, code, {}, arenas)
+        planned = PlannedSegment(segment, code, {}, arenas, self.target.cache)
         planned.run({THREADS: threads}, places, NUMPY, None, outputs=None if output is None else [output])
         return places[tensor]
 
     def runner(self, segment: Segment, executable: Executable) -> PlannedSegment:
-        return PlannedSegment(segment, executable.code, executable.constants, self._arenas)
+        return PlannedSegment(segment, executable.code, executable.constants, self._arenas, self.target.cache)
 
     def write(self, target: Any, source: Any) -> None:
         ctypes.memmove(kind_of(target).address(target), kind_of(source).address(source), source.nbytes)

@@ -17,11 +17,12 @@ import numpy as np
 from samewise.calls.arrays import NUMPY, Arrays, TorchArrays
 from samewise.codegen import code
 from samewise.codegen.baseline import baseline_of, host_target
-from samewise.codegen.kernel import THREADS, as_word
+from samewise.codegen.kernel import THREADS, Kernel, as_word
 from samewise.compiler.device import Code
 from samewise.compiler.planner import ENTRY_POINTS, planner_text
 from samewise.compiler.planner.blueprint import Blueprint, blueprint_of
-from samewise.compiler.planner.format import ARENA_BYTES, IS_SHARED, LATEST, NONE, PATIENCE, Head, Outcome
+from samewise.compiler.planner.format import ARENA_BYTES, IS_SHARED, JOB, LATEST, NONE, PATIENCE, Chain, Head, Outcome
+from samewise.compiler.planner.stages import as_one_kernel
 from samewise.compiler.segments import Segment
 from samewise.cpu import pool
 from samewise.ir.dtypes import INDEX
@@ -90,15 +91,22 @@ class Workspace:
             return Outcome.OVERFLOW
         return planner().plan(self.address)  # type: ignore[no-any-return]
 
+    def chain_at(self, launch: int) -> Chain:
+        start = self.blueprint.words[Head.CHAIN_AREA] + launch * len(Chain._fields)
+        return Chain._make(self.words[start : start + len(Chain._fields)])
+
 
 class PlannedSegment:
     """A `Runner`. Each call that is under way has a workspace and an arena of its own."""
 
-    def __init__(self, segment: Segment, loaded: Code, constants: Mapping[Tensor, Any], arenas: Arenas) -> None:
+    def __init__(
+        self, segment: Segment, loaded: Code, constants: Mapping[Tensor, Any], arenas: Arenas, cache: int
+    ) -> None:
+        self._cache = cache
         self.segment, self._held, self._arenas, self._planner = segment, (loaded, constants), arenas, planner()
         self._offsets = {tensor: NUMPY.address(constants[tensor]) for tensor in segment.constants}
         self._kernels = np.array([loaded.entries[kernel.name] for kernel in segment.kernels], np.uint64)
-        self._blueprint = blueprint_of(segment, self._offsets)
+        self._blueprint = blueprint_of(segment, self._offsets, cache)
         self._tables = np.array(self._blueprint.words, np.int64)
         terms = [each.term for each in self._blueprint.inputs]
         # Nearly always the inputs are the sizes themselves, and then they are their own key.
@@ -126,7 +134,7 @@ class PlannedSegment:
         outcome = workspace.plan(key if self._takes_symbols else _inputs(self._blueprint, values, is_exact=False))
         if outcome == Outcome.OVERFLOW:
             # Python's integers have no limit, so it can tell whether the call is really too large.
-            blueprint, value = blueprint_of(self.segment, self._offsets, takes_all=True), Evaluator(values)
+            blueprint, value = blueprint_of(self.segment, self._offsets, self._cache, takes_all=True), Evaluator(values)
             workspace = Workspace(blueprint, np.array(blueprint.words, np.int64), self._kernels)
             outcome = workspace.plan(_inputs(blueprint, values, is_exact=True))
             workspace.shapes = [value.shape(tensor.shape) for tensor in self.segment.live_out]
@@ -193,18 +201,23 @@ class PlannedSegment:
     def _execute_timed(
         self, run: Callable[[Any], int], workspace: Workspace, value: Evaluator, stopwatch: Stopwatch
     ) -> int:
-        """The slices of a batch count as one run of a kernel."""
-        seconds: dict[int, float] = {}
+        """The slices of a batch count as one run of a kernel, and so does a chain."""
+        timed: dict[int, tuple[Kernel, float]] = {}
         workspace.words[PATIENCE], outcome = 0, _PAUSED
         while outcome == _PAUSED:
             start = time.perf_counter()
             outcome = run(workspace.address)
             elapsed = time.perf_counter() - start
             if (launch := workspace.words[LATEST]) != NONE:
-                seconds[launch] = seconds.get(launch, 0.0) + elapsed
-        for launch, total in seconds.items():
-            stopwatch(self.segment.kernels[launch], value, total)
+                kernel, earlier = timed.get(launch) or (self._launched(workspace, launch), 0.0)
+                timed[launch] = kernel, earlier + elapsed
+        for kernel, total in timed.values():
+            stopwatch(kernel, value, total)
         return outcome
+
+    def _launched(self, workspace: Workspace, first: int) -> Kernel:
+        stages = self.segment.kernels[first : max(workspace.chain_at(first).last, first) + 1]
+        return stages[0] if len(stages) == 1 else as_one_kernel(stages, workspace.words[JOB + pool.TASKS])
 
 
 def _inputs(blueprint: Blueprint, values: Values, is_exact: bool) -> list[int]:

@@ -40,6 +40,29 @@ def cache_home() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or default))  # noqa: PTH111  (It never raises.)
 
 
+def core_cache(cpu: Path | None = None) -> int | None:
+    """The bytes of second-level cache for each core, if the system tells. `cpu` is the folder that describes one."""
+    with contextlib.suppress(OSError, ValueError, KeyError, StopIteration, ZeroDivisionError):
+        if _IS_MAC:
+            return _system_number("hw.perflevel0.l2cachesize") // _system_number("hw.perflevel0.cpusperl2")
+        cpu = cpu or Path(f"/sys/devices/system/cpu/cpu{min(usable_cpus())}")
+        second = next(each for each in cpu.glob("cache/index*") if int((each / "level").read_text()) == 2)
+        size = (second / "size").read_text().strip()
+        sharers, siblings = (
+            int(mask.read_text().replace(",", ""), 16).bit_count()
+            for mask in (second / "shared_cpu_map", cpu / "topology/thread_siblings")
+        )
+        return (int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]) // max(sharers // siblings, 1)
+    return None
+
+
+def _system_number(name: str) -> int:
+    """0 if macOS has none of that name."""
+    number = ctypes.c_int64()
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(number), ctypes.byref(ctypes.c_size_t(8)), None, 0)
+    return number.value
+
+
 def available_cores(process: Path = Path("/proc/self")) -> int:
     """The CPUs that this process may run on, or fewer if its container has a quota."""
     cores = len(usable_cpus())

@@ -4,7 +4,8 @@ One planner serves every model, live, loaded or exported. What it knows of a seg
 adds nothing for LLVM to compile and a new size costs microseconds. It has three entry points, on a workspace:
 
 - `samewise_prepare(workspace, blueprint, kernels)` ties a new workspace to a segment and its kernels' addresses.
-- `samewise_plan(workspace)` computes the sizes from the inputs, tests the conditions and lays out the arena.
+- `samewise_plan(workspace)` computes the sizes from the inputs, tests the conditions, chooses the slices and the
+  chains, and lays out the arena.
 - `samewise_run(workspace)` runs the kernels, given the addresses of the arena, the pool and the tensors.
 """
 
@@ -13,6 +14,8 @@ from __future__ import annotations
 from samewise.codegen.builder import Function, module
 from samewise.codegen.targets import Target
 from samewise.compiler.planner.arithmetic import evaluate_function
+from samewise.compiler.planner.banding import bands_function
+from samewise.compiler.planner.chaining import chain_function
 from samewise.compiler.planner.format import (
     ARENA_BYTES,
     IS_SHARED,
@@ -33,8 +36,9 @@ ENTRY_POINTS = ("samewise_prepare", "samewise_plan", "samewise_run")
 
 def planner_text(target: Target, *others: Function) -> str:
     """A module with the planner and the pool of threads, and `others` that call them."""
-    own = evaluate_function(), slice_function(), place_function(), walk_function(), run_function()
-    return module(_prepare_function(), _plan_function(), *own, *pool_functions(target), *others)
+    planning = _plan_function(), evaluate_function(), slice_function(), chain_function(), place_function()
+    running = run_function(), walk_function(), bands_function()
+    return module(_prepare_function(), *planning, *running, *pool_functions(target), *others)
 
 
 def _prepare_function() -> Function:
@@ -62,6 +66,7 @@ def _plan_function() -> Function:
     for k, (register,) in p.rows(Head.EXTENTS, 1):
         p.area(Head.EXTENT_AREA)[k] = values[register]
     p.call("slice")
+    p.call("chain")
     with f.when(p.call("place") >= MOST_BYTES):
         f.leave(f.constant(Outcome.TOO_LARGE))
     p.workspace[IS_SHARED] = 0

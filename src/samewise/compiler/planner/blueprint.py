@@ -9,9 +9,23 @@ from dataclasses import dataclass
 from samewise.codegen.kernel import THREADS, Kernel
 from samewise.compiler.planner import slicing
 from samewise.compiler.planner.arithmetic import Assembler, Input
-from samewise.compiler.planner.format import BASES, HEAD_WORDS, NONE, Block, Head, LaunchRow, Run, TensorRow
+from samewise.compiler.planner.format import (
+    BASES,
+    HEAD_WORDS,
+    NONE,
+    Block,
+    Chain,
+    Head,
+    LaunchRow,
+    Run,
+    StageRow,
+    TensorRow,
+    Window,
+)
+from samewise.compiler.planner.stages import Stage, stages_of
 from samewise.compiler.segments import Segment
 from samewise.cpu import pool
+from samewise.ir.bands import Reach
 from samewise.ir.batches import batch_of
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term
@@ -30,9 +44,12 @@ class Blueprint:
     workspace_words: int
 
 
-def blueprint_of(segment: Segment, constants: Mapping[Tensor, int], takes_all: bool = False) -> Blueprint:
-    """`constants` has the offset of each from the base `pool.WEIGHTS`. For `takes_all`, see `Assembler`."""
-    return _Drafter(segment, constants, takes_all).blueprint()
+def blueprint_of(segment: Segment, constants: Mapping[Tensor, int], cache: int, takes_all: bool = False) -> Blueprint:
+    """`constants` has the offset of each from the base `pool.WEIGHTS`, and `cache` is the bytes of a core's own.
+
+    For `takes_all`, see `Assembler`.
+    """
+    return _Drafter(segment, constants, takes_all).blueprint(cache)
 
 
 class _Drafter:
@@ -52,7 +69,7 @@ class _Drafter:
         places |= {each: (code.constant(pool.WEIGHTS), code.constant(constants[each])) for each in segment.constants}
         self._places = places | {alias: places[each] for alias, each in segment.aliases.items() if each in places}
 
-    def blueprint(self) -> Blueprint:
+    def blueprint(self, cache: int) -> Blueprint:
         segment, code = self._segment, self._code
         arguments = [self._arguments_of(kernel) for kernel in segment.kernels]
         amounts = [[code.amount(each) for each in (k.tasks, k.cycles, k.scratch)] for k in segment.kernels]
@@ -69,10 +86,12 @@ class _Drafter:
             TensorRow(self._places[t][1], size, sliced.get(_first_extent(t), NONE), *segment.lifetimes.get(t, (0, 0)))
             for t, size in zip(self._tensors, sizes, strict=True)
         ]
+        stages = self._stages()
         bounded = dict.fromkeys([*sizes, *(each for launch in launches for each in (launch.tasks, launch.scratch))])
         words = [*[0] * HEAD_WORDS, *itertools.chain.from_iterable(arguments)]
         words[Head.TEMPORARIES], words[Head.FLAGS] = len(segment.temporaries), len(segment.flags)
-        words[Head.THREADS], words[Head.CACHE_BYTES] = code.word(THREADS), slicing.CACHE_BYTES
+        words[Head.THREADS], words[Head.MOST_ARGUMENTS] = code.word(THREADS), max(map(len, arguments), default=0)
+        words[Head.CACHE_BYTES], words[Head.SLICE_BYTES] = cache, slicing.slice_bytes(cache)
         tables: dict[Head, Sequence[Sequence[int]]] = {
             Head.REGISTERS: [(each,) for each in code.initial],
             Head.INPUTS: [(each,) for each in code.inputs.values()],
@@ -81,13 +100,14 @@ class _Drafter:
             Head.EXTENTS: [(each,) for each in extents],
             Head.TENSORS: tensors,
             Head.LAUNCHES: launches,
+            Head.STAGES: stages,
         }
         for which, rows in tables.items():
             words[which : which + 2] = len(words), len(rows)
             words += map(int, itertools.chain.from_iterable(rows))
         end = BASES + pool.FIRST_TENSOR + len(segment.live_in) + len(segment.live_out)
         for which, count in {
-            Head.ARGUMENT_AREA: max(map(len, arguments), default=0),
+            Head.ARGUMENT_AREA: words[Head.MOST_ARGUMENTS],
             Head.INPUT_AREA: len(code.inputs),
             Head.EXTENT_AREA: len(extents),
             Head.VALUE_AREA: len(code.initial),
@@ -95,6 +115,8 @@ class _Drafter:
             Head.ORDER_AREA: len(segment.temporaries),
             Head.TOP_AREA: len(launches),
             Head.RUN_AREA: (len(launches) // 2 + 1) * len(Run._fields),
+            Head.CHAIN_AREA: len(launches) * len(Chain._fields),
+            Head.WINDOW_AREA: len(launches) * len(Window._fields),
         }.items():
             words[which], end = end, end + count
         return Blueprint(tuple(words), tuple(code.inputs), end)
@@ -110,6 +132,41 @@ class _Drafter:
         if tensor not in self._sizes:
             self._sizes[tensor] = self._code.amount(tensor.size * tensor.dtype.itemsize)
         return self._sizes[tensor]
+
+    def _stages(self) -> list[StageRow]:
+        """Only those that follow a stage or are followed by one are filled in."""
+        rows, stages = [], [None, *stages_of(self._segment), None]
+        numbers = {tensor: k for k, tensor in enumerate(self._tensors)}
+        for kernel, before, stage, after in zip(self._segment.kernels, stages, stages[1:], stages[2:], strict=False):
+            row = StageRow(units=self._code.constant(0))
+            if stage and (stage.reach or (after and after.reach)):
+                row = self._stage(kernel, stage)._replace(output=numbers[stage.output])
+            if before and stage and (reach := stage.reach):
+                row = row._replace(
+                    offset=self._code.word(reach.offset),
+                    stride=reach.stride,
+                    span=reach.span,
+                    is_pointwise=reach == Reach(1, 0, 1) and stage.height == before.height,
+                    input_argument=_position_of(before.output, kernel),
+                )
+            rows.append(row)
+        return rows
+
+    def _stage(self, kernel: Kernel, stage: Stage) -> StageRow:
+        code, region = self._code, kernel.region
+        assert region is not None
+        weights = [t for t in kernel.parameters if isinstance(t, Tensor) and _first_extent(t) != stage.images]
+        return StageRow(
+            code.amount(region.units),
+            region.alignment,
+            0 if region.counts_tasks else -1,
+            code.amount(stage.images),
+            code.amount(stage.height),
+            code.amount(sum(each.size * each.dtype.itemsize for each in weights)),
+            output_argument=_position_of(stage.output, kernel),
+            is_private=stage.is_private,
+            earliest=stage.earliest,
+        )
 
     def _batches(self) -> dict[Node, Expr | None]:
         """For each node, the batch that it can take in slices. The planner must be able to give that another size."""
@@ -129,6 +186,12 @@ class _Drafter:
             is_own = _first_extent(tensor) is batch
             totals[is_own] = code.multiply_add(self._size(tensor), code.constant(1), totals[is_own])
         return code.word(batch), totals[True], totals[False]
+
+
+def _position_of(tensor: Tensor, kernel: Kernel) -> int:
+    """Among the words of the kernel's arguments."""
+    earlier = itertools.takewhile(lambda each: each is not tensor, kernel.parameters)
+    return sum(1 + isinstance(each, Tensor) for each in earlier)
 
 
 def _first_extent(tensor: Tensor) -> Expr | None:

@@ -38,26 +38,31 @@ class Head(enum.IntEnum):
     EXTENTS = 8  # The registers of the shapes that the caller allocates.
     TENSORS = 10
     LAUNCHES = 12
+    STAGES = 14  # One for each launch.
     # Single numbers.
-    TEMPORARIES = 14  # This many of the tensors, the first ones, lie in the arena.
-    FLAGS = 15
-    THREADS = 16  # A register.
-    CACHE_BYTES = 17  # For each thread.
+    TEMPORARIES = 16  # This many of the tensors, the first ones, lie in the arena.
+    FLAGS = enum.auto()
+    THREADS = enum.auto()  # A register.
+    CACHE_BYTES = enum.auto()  # A core's own.
+    SLICE_BYTES = enum.auto()  # For each thread.
+    MOST_ARGUMENTS = enum.auto()
     # Where each area starts in the workspace.
-    INPUT_AREA = 18
-    EXTENT_AREA = 19
-    VALUE_AREA = 20
-    ARGUMENT_AREA = 21
-    BLOCK_AREA = 22
-    ORDER_AREA = 23
-    TOP_AREA = 24
-    RUN_AREA = 25
+    INPUT_AREA = enum.auto()
+    EXTENT_AREA = enum.auto()
+    VALUE_AREA = enum.auto()
+    ARGUMENT_AREA = enum.auto()
+    BLOCK_AREA = enum.auto()
+    ORDER_AREA = enum.auto()
+    TOP_AREA = enum.auto()
+    RUN_AREA = enum.auto()
+    CHAIN_AREA = enum.auto()
+    WINDOW_AREA = enum.auto()
 
 
 HEAD_WORDS = max(Head) + 1
 
 # The first words of a workspace. After PATIENCE nanoseconds, unless that is negative, `samewise_run` pauses before its
-# next kernel. LATEST is the launch that it made last.
+# next kernel. LATEST is the launch that it made last, or the first of that chain.
 TABLES, KERNELS, ARENA_BYTES, IS_SHARED, NEXT_LAUNCH, NEXT_RUN, NEXT_MEMBER, LATEST = range(8)
 JOB = 8
 PATIENCE = JOB + pool.JOB_WORDS
@@ -91,6 +96,51 @@ class LaunchRow(NamedTuple):
     common_bytes: Any
 
 
+class StageRow(NamedTuple):
+    """A kernel as a stage of a chain: see `Stage`, `Region` and `Reach`. One that can be no stage has no `units`, and
+    one that cannot follow the launch before it has no `stride`.
+
+    `units`, `images`, `height`, `weights` and `offset` are registers, and `output` is a tensor. The two arguments are
+    the positions of that tensor and of the one before it. A stage `is_pointwise` if each row reads just its own.
+    """
+
+    units: Any = 0
+    alignment: Any = 1
+    end_mask: Any = 0
+    images: Any = 0
+    height: Any = 0
+    weights: Any = 0
+    output: Any = 0
+    output_argument: Any = 0
+    is_private: Any = 0
+    earliest: Any = 0
+    offset: Any = 0
+    stride: Any = 0
+    span: Any = 0
+    is_pointwise: Any = 0
+    input_argument: Any = 0
+
+
+class Chain(NamedTuple):
+    """The launches from `first` to `last` are one job, with bands of so many `rows` of the last one's output.
+
+    It is the entry of its first launch. A launch that runs alone has `NONE` as its `last`.
+    """
+
+    first: Any
+    last: Any
+    rows: Any
+    gain: Any
+    window_bytes: Any
+
+
+class Window(NamedTuple):
+    """Where a stage's rows lie among its chain's windows, or `NONE` if they go to its tensor."""
+
+    offset: Any
+    row_bytes: Any
+
+
 class Block(NamedTuple):
     """A tensor's memory in one call. If it `is_slice`, it holds just the members that a run is working on."""
 
@@ -111,7 +161,7 @@ class Run(NamedTuple):
     members: Any
 
 
-Row = TypeVar("Row", TensorRow, LaunchRow, Block, Run)
+Row = TypeVar("Row", bound=NamedTuple)
 
 
 class Rows(Generic[Row]):
@@ -138,12 +188,25 @@ class Planning:
     """A function of the planner, which takes a workspace and `words` more, and gives a word."""
 
     def __init__(self, name: str, words: int = 0, linkage: str = "internal") -> None:
-        self.function = Function(name, ["ptr", *["i64"] * words], "i64", linkage)
-        self.workspace = Words(self.function.parameters[0])
+        function = Function(name, ["ptr", *["i64"] * words], "i64", linkage)
+        self._open(function, function.parameters[0])
+
+    @classmethod
+    def within(cls, function: Function, workspace: Register) -> Planning:
+        """For a function with other parameters."""
+        planning = cls.__new__(cls)
+        planning._open(function, workspace)
+        return planning
+
+    def _open(self, function: Function, workspace: Register) -> None:
+        self.function, self.workspace = function, Words(workspace)
         self.blueprint = Words(self.workspace.pointer(TABLES))
         self.values = self.area(Head.VALUE_AREA)
         self.tensors = Rows(self.table(Head.TENSORS), TensorRow)
         self.launches = Rows(self.table(Head.LAUNCHES), LaunchRow)
+        self.stages = Rows(self.table(Head.STAGES), StageRow)
+        self.chains = Rows(self.area(Head.CHAIN_AREA), Chain)
+        self.windows = Rows(self.area(Head.WINDOW_AREA), Window)
         self.blocks = Rows(self.area(Head.BLOCK_AREA), Block)
         self.runs = Rows(self.area(Head.RUN_AREA), Run)
 
@@ -161,6 +224,13 @@ class Planning:
         table = self.table(which)
         with self.function.loop(0, self.count(which)) as k:
             yield k, [table[k * width + column] for column in range(width)]
+
+    def copy_arguments(self, number: Register, place: Words) -> None:
+        """Of that launch."""
+        launch = self.launches[number]
+        registers = self.blueprint.after(launch.arguments)
+        with self.function.loop(0, launch.argument_count) as k:
+            place[k] = self.values[registers[k]]
 
     def call(self, name: str, *words: Register) -> Register:
         return self.function.invoke(f"@{name}", [self.workspace.start, *words], "i64")

@@ -5,10 +5,13 @@ from __future__ import annotations
 from samewise.codegen.builder import Function, Register
 from samewise.compiler.planner.format import NONE, Block, Head, LaunchRow, Planning, Run
 
-# A thread's own cache, and a modest share of the one that all have.
-CACHE_BYTES = 2 << 20
 # Each slice computes the sizes again.
 _MOST_SLICES = 256
+
+
+def slice_bytes(cache: int) -> int:
+    """What a thread can count on: its own cache, and a modest share of the one that all have."""
+    return cache + (3 << 19)
 
 
 def slice_function() -> Function:
@@ -21,7 +24,7 @@ def slice_function() -> Function:
         p.blocks[k] = Block(0, values[tensor.size], tensor.first_use, tensor.last_use, 0)
         with f.when(k < p.blueprint[Head.TEMPORARIES]):
             largest.set(f.maximum(largest.get(), values[tensor.size]))
-    room, position = values[p.blueprint[Head.THREADS]] * p.blueprint[Head.CACHE_BYTES], f.variable(0)
+    room, position = values[p.blueprint[Head.THREADS]] * p.blueprint[Head.SLICE_BYTES], f.variable(0)
 
     with f.when(largest.get() > room), f.forever() as finished:
         f.jump(finished, position.get() >= launches)

@@ -6,6 +6,7 @@ import time
 
 from samewise.codegen.builder import Function, Register, Variable
 from samewise.codegen.words import Words
+from samewise.compiler.planner import banding
 from samewise.compiler.planner.format import (
     ARENA_BYTES,
     BASES,
@@ -23,12 +24,8 @@ from samewise.compiler.planner.format import (
     Planning,
     Run,
 )
+from samewise.compiler.planner.sharing import chunk_size
 from samewise.cpu import pool
-
-# Waking the threads and waiting for them costs about this many cycles, and so does a chunk's set-up ten times over.
-_LEAST_SHARED_CYCLES = 12_000
-_LEAST_CHUNK_CYCLES = 4_000
-_CHUNKS_PER_THREAD = 16
 
 
 def run_function() -> Function:
@@ -64,6 +61,7 @@ def walk_function() -> Function:
         has_tasks = p.values[p.launches[k].tasks] > 0
         with f.when(has_tasks):
             _launch(p, k, is_real, has_pool)
+        k = f.maximum(k, p.chains[k].last)
         workspace[NEXT_LAUNCH] = k + 1
         with f.when(k.equals(run.last)):
             is_over = start + run.members >= run.total
@@ -92,32 +90,39 @@ def _turn_to(p: Planning, run: Run, start: Register, members: Register) -> None:
 
 
 def _launch(p: Planning, number: Register, is_real: Register, has_pool: Variable) -> None:
-    """A kernel's scratch is at the end of the arena, where a large one lies over tensors that are dead by then."""
-    f, workspace, values, launch = p.function, p.workspace, p.values, p.launches[number]
-    threads, tasks, stride = values[p.blueprint[Head.THREADS]], values[launch.tasks], values[launch.scratch]
-    chunk = _chunk_size(tasks, values[launch.cycles], threads)
+    """Of a kernel, or of the chain that it starts.
+
+    The scratch is at the end of the arena, where a large one lies over tensors that are dead by then.
+    """
+    f, workspace, values, chain = p.function, p.workspace, p.values, p.chains[number]
+    threads, is_chain = values[p.blueprint[Head.THREADS]], chain.last > number
+    counted, cycles, needed = f.variable(values[p.launches[number].tasks]), f.variable(0), f.variable(0)
+    with f.loop(number, f.maximum(number, chain.last) + 1) as k:
+        cycles.set(cycles.get() + values[p.launches[k].cycles])
+        needed.set(f.maximum(needed.get(), values[p.launches[k].scratch]))
+    with f.when(is_chain):
+        counted.set(values[p.stages[number].images] * banding.bands_of(p, chain))
+        needed.set(needed.get() + banding.own_scratch(p, chain))
+    tasks, stride = counted.get(), needed.get()
+    chunk = chunk_size(tasks, cycles.get(), threads)
     scratch = stride * f.select(chunk < tasks, threads, 1)
     with f.when(~is_real):
         workspace[ARENA_BYTES] = f.maximum(workspace[ARENA_BYTES], p.area(Head.TOP_AREA)[number] + scratch)
         workspace[IS_SHARED] |= (chunk < tasks).resize("i64", signed=False)
     with f.when(is_real):
-        arguments, registers = p.area(Head.ARGUMENT_AREA), p.blueprint.after(launch.arguments)
-        with f.loop(0, launch.argument_count) as k:
-            arguments[k] = values[registers[k]]
-        job = workspace.after(JOB)
-        job[pool.FUNCTION], job[pool.ARGUMENTS] = Words(workspace.pointer(KERNELS))[number], arguments.start
-        job[pool.TASKS], job[pool.CHUNK] = tasks, chunk
-        job[pool.SCRATCH], job[pool.SCRATCH_STRIDE] = workspace[ARENA_BYTES] - scratch, stride
+        arguments, job, start = p.area(Head.ARGUMENT_AREA), workspace.after(JOB), workspace[ARENA_BYTES] - scratch
+        with f.when(~is_chain):
+            p.copy_arguments(number, arguments)
+            job[pool.FUNCTION] = Words(workspace.pointer(KERNELS))[number]
+        with f.when(is_chain):
+            arguments[banding.WORKSPACE], arguments[banding.FIRST_LAUNCH] = workspace.start, number
+            job[pool.FUNCTION] = Register(f, "@bands", "ptr")
+            with f.loop(start, start + scratch, stride) as offset:
+                Words(workspace.pointer(BASES + pool.ARENA).at(offset, "i8"))[banding.NEXT_TASK] = NONE
+        job[pool.ARGUMENTS], job[pool.TASKS], job[pool.CHUNK] = arguments.start, tasks, chunk
+        job[pool.SCRATCH], job[pool.SCRATCH_STRIDE] = start, stride
         has_pool.set(pool.launch(job.start, workspace.after(BASES).start, has_pool.get()))
         workspace[LATEST] = number
-
-
-def _chunk_size(tasks: Register, cycles: Register, threads: Register) -> Register:
-    """How many tasks a thread takes at a time: all, if they are not worth sharing."""
-    f = tasks.function
-    chunks = f.maximum(f.minimum(threads * _CHUNKS_PER_THREAD, cycles // _LEAST_CHUNK_CYCLES), 1)
-    chunks = f.select(chunks < threads, chunks, chunks // threads * threads)
-    return f.select((threads > 1) & (cycles >= _LEAST_SHARED_CYCLES), (tasks + chunks - 1) // chunks, tasks)
 
 
 def _now(f: Function) -> Register:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from samewise.codegen.builder import Register, Variable
 from samewise.codegen.emitter import Lanes
-from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
+from samewise.codegen.kernel import THREADS, Context, Frame, Kernel, Region
 from samewise.cpu.kernels.tiles import outgrows_caches
 from samewise.cpu.kernels.windows import Ending, Pixels
 from samewise.ir.scalars import maximum, select
@@ -66,6 +66,7 @@ def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
     is_large = outgrows_caches(frame, node.input)
     share = select(images * rows * runs < _FEW_TASKS * THREADS, _SHARE, maximum(channels, 1))
     counts = [(channels + share - 1) // share, images, rows, runs]
+    ending.offer(Region(select(counts[0] <= 1, math.prod(counts), 0)))
     with frame.tasks(counts) as (part, image, row, run):
         left, first = run * length, part * frame.size(share)
         valid = f.minimum(length, frame.size(columns) - left)

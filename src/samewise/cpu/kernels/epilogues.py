@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from samewise.codegen.builder import Register
 from samewise.codegen.emitter import Emitter
+from samewise.codegen.kernel import Region
+from samewise.ir.bands import goes_by_rows
 from samewise.ir.expr import Expr, variables_of
 from samewise.ir.layout import as_one_axis, stride_along
 from samewise.ir.rewriting import loads
@@ -17,6 +21,12 @@ class TileEpilogue:
         self.emit, self.node, self.row, self.width = emit, node, row, width
         terms = [emit.frame.flattened(node.epilogue), emit.frame.address(node.output, node.place)]
         self.formula, self.address = as_one_axis(node.rows, row, terms)
+
+    def offer_rows(self) -> None:
+        """Makes the kernel a possible stage, with its rows as units, if those are in the order of its output."""
+        node, frame = self.node, self.emit.frame
+        if goes_by_rows(node.rows, node.output, node.place, frame.context.orders):
+            frame.region = Region(math.prod(each.extent for each in node.rows), counts_tasks=False)
 
     def prefetch(self, first: Register, left: Register) -> None:
         """Asks for the lines that it will read and write, which arrive while the tile multiplies."""

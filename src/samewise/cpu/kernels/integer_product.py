@@ -53,6 +53,7 @@ class _Generator:
         terms = [linear_in(left.args[1], node.depth)[0], left.args[0]]
         self.source, (self.start, self.inside) = left.detail, as_one_axis(node.rows, self.row, terms)
         self.epilogue = TileEpilogue(self.emit, node, self.row, self.width)
+        self.epilogue.offer_rows()
         self.heights = [1] if self.rows == 1 else sorted({1, *heights_up_to(self.height)})
         self.weight_bytes = node.panels.size * node.panels.dtype.itemsize
         # Weights that stay in cache are run past a few rows. Others are read once for as many as can be.

@@ -7,12 +7,13 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from samewise.codegen.emitter import Emitter, Lanes
-from samewise.codegen.kernel import Context, Frame, Kernel
+from samewise.codegen.kernel import Context, Frame, Kernel, Region
 from samewise.codegen.vectorising import likely
 from samewise.cpu.kernels.recurrence import recurrence_kernel
 from samewise.cpu.kernels.rows import steps_by_rows
 from samewise.cpu.kernels.transposing import transposing_kernel
 from samewise.ir import sizes
+from samewise.ir.bands import goes_by_rows
 from samewise.ir.bounds import never_negative
 from samewise.ir.elements import Tensor, masked
 from samewise.ir.evaluation import Evaluator
@@ -80,8 +81,17 @@ def _fill_pieces(node: Node, output: Tensor, pieces: Iterable[Piece], context: C
             continue
         nest = _Nest(frame, output, [*terms, True])
         cycles = nest.emit(*_split_for_hoisting(merged, terms[1]))
+        if goes_by_rows(ordered, output, indices, context.orders) and _keeps_rows(nest.outermost, merged, ordered):
+            frame.region = Region(nest.tasks)
         kernels.append(frame.finish("loops", node, nest.tasks, cycles))
     return kernels
+
+
+def _keeps_rows(outermost: Sequence[Expr], merged: Sequence[Expr], ordered: Sequence[Expr]) -> bool:
+    """Whether some first loops of the tasks count through at least the first two of the `ordered` axes."""
+    leading = [v for v, _ in itertools.takewhile(lambda pair: pair[0] is pair[1], zip(outermost, merged, strict=False))]
+    counts = [math.prod(each.extent for each in ordered[:end]) for end in range(2, len(ordered) + 1)]
+    return math.prod(each.extent for each in leading) in counts
 
 
 def _pieces(variables: Shape, body: Term, hint: Evaluator) -> Iterator[Piece]:
@@ -133,6 +143,8 @@ class _Nest:
         self.frame, self.output, self.terms = frame, output, terms
         self.emitter = Emitter(frame, changing)
         self.tasks: Term = 1
+        # The variables of which each task has one value.
+        self.outermost: Sequence[Expr] = ()
 
     def emit(self, outer: list[Expr], inner: list[Expr], ordered: Sequence[Expr] = ()) -> Term:
         """Returns a guess of the cycles. The `ordered` ones of the `inner` loops must run one step at a time."""
@@ -147,7 +159,7 @@ class _Nest:
         # The axis that is cut into blocks, to make more tasks of it.
         cut = lane if lane in outer else outer[-1] if outer and not inner and not heavy else None
         block = count if heavy or inner else _BLOCK
-        outer = [each for each in outer if each is not cut]
+        self.outermost = outer = [each for each in outer if each is not cut]
         counts = [each.extent for each in outer] + ([(cut.extent + block - 1) // block] if cut is not None else [])
         everything = [*outer, *inner, *([cut] if cut is not None else [])]
         self.tasks = math.prod(counts) * math.prod(sizes.extreme("minimum", each.extent, 1) for each in inner)

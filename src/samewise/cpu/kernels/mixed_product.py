@@ -46,6 +46,7 @@ class _Generator:
         self.tiles = MatrixTiles(self.slots) if self.overlaps else VectorTiles(self.slots)
         self.width, self.panels = self.tiles.width, node.panels.fixed_shape[0]
         self.epilogue = TileEpilogue(emit, node, row, self.width)
+        self.epilogue.offer_rows()
         self.steps = node.weights.groups * self.tiles.steps
         self.panel_bytes = self.steps * self.tiles.step_bytes
         self.weight_bytes = self.panels * self.panel_bytes

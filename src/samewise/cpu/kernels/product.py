@@ -16,6 +16,7 @@ from samewise.codegen.instructions import cast, kind_of
 from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
 from samewise.cpu.kernels.epilogues import TileEpilogue
 from samewise.cpu.kernels.tiles import (
+    LOW_TILE,
     WEIGHT_BYTES_PER_CYCLE,
     Accumulators,
     Prefetch,
@@ -59,6 +60,7 @@ class _Generator:
         terms = as_one_axis(node.taps, self.tap, as_one_axis(node.rows, self.row, [start, left.args[0]]))
         self.source, (self.start, self.inside) = left.detail, terms
         self.epilogue = TileEpilogue(self.emit, node, self.row, self.width)
+        self.epilogue.offer_rows()
         self.kind, self.itemsize = kind_of(node.panels.dtype), node.panels.dtype.itemsize
         self.heights = [1] if self.rows == 1 else heights_up_to(self.height)
         self._choose_blocks()
@@ -92,9 +94,17 @@ class _Generator:
         counts = [*(each.extent for each in node.batch), blocks, self.panels]
         self.is_large = outgrows_caches(frame, node.output)
         has_table = f.variable(0, "i1")
-        with frame.tasks(counts) as (*batch, block, panel), self.emit.scope(dict(zip(node.batch, batch, strict=True))):
-            first = block * frame.size(self.block)
-            count = f.minimum(frame.size(self.block), frame.size(self.rows) - first)
+        rows, most = frame.units(self.rows), frame.size(self.block)
+        with (
+            frame.tasks([*counts[:-2], (rows.end - rows.start + most - 1) // most, self.panels], rows) as (
+                *batch,
+                block,
+                panel,
+            ),
+            self.emit.scope(dict(zip(node.batch, batch, strict=True))),
+        ):
+            first = rows.start + block * most
+            count = f.minimum(most, rows.end - first)
             with f.when(panel.equals(0) | ~has_table.get()):
                 self._fill_table(first, count)
                 has_table.set(1)
@@ -134,13 +144,15 @@ class _Generator:
         taps, depth = frame.size(self.taps), frame.size(self.depth)
         tap_step, depth_step = frame.size(self.tap_step), frame.size(self.depth_step)
         tiles = (count + (self.height - 1)) // self.height
+        # It does not depend on the tile, so that no sum depends on how the rows are cut up.
+        is_streamed = frame.size(self.rows) <= LOW_TILE if lowest(self.depth) >= _LONG_DEPTH else None
         spacing = frame.size(select(self.is_split, self.width, 0))
         with f.loop(0, taps, tap_step) as tap, f.loop(0, frame.size(maximum(self.depth, 1)), depth_step) as k:
             tap_end, k_end = f.minimum(tap + tap_step, taps), f.minimum(k + depth_step, depth)
             is_last = tap_end.equals(taps) & k_end.equals(depth)
             following = weights.at(((tap_end - 1) * depth + k_end) * self.width + f.select(is_last, leap, 0), self.kind)
             prefetch = Prefetch(following, tiles, self.itemsize * self.width * self.unrolled)
-            steps = Steps(k, k_end, self.unrolled, prefetch, is_long=lowest(self.depth) >= _LONG_DEPTH)
+            steps = Steps(k, k_end, self.unrolled, prefetch, is_streamed)
             wide = self._widened(weights, tap * depth + k, (tap_end - 1) * depth + k_end, count)
             with f.loop(0, count, self.height) as row:
                 kept, left = self.sums.at(row * spacing), panel * self.width

@@ -16,7 +16,7 @@ from samewise.ir.scalars import maximum, minimum
 from samewise.ir.tiled import Tile
 
 # A tile this low, as in a matrix times a vector, is bound by memory, and fetches a short panel a little way ahead.
-_LOW_TILE, _NEAR_BYTES = 3, 3072
+LOW_TILE, _NEAR_BYTES = 3, 3072
 # What one core gets from beyond its own caches. For a few rows, this is all the time that there is.
 WEIGHT_BYTES_PER_CYCLE = 6
 
@@ -38,18 +38,21 @@ class Prefetch:
 
 @dataclass(frozen=True)
 class Steps:
-    """A range whose length is a multiple of `unrolled`. If it `is_long`, each such part of it spans pages."""
+    """A range whose length is a multiple of `unrolled`.
+
+    Where it `is_streamed`, a low tile reads each such part of it as a stream, which changes the order of the sum.
+    """
 
     start: Operand
     end: Operand
     unrolled: int
     prefetch: Prefetch
-    is_long: bool = False
+    is_streamed: Register | None = None
 
 
 def prefetch_near(weights: Register, size: int, rows: int) -> None:
     """For a low tile, fetches the `size` bytes that come a little after these."""
-    for line in range(0, size if rows <= _LOW_TILE else 0, 64):
+    for line in range(0, size if rows <= LOW_TILE else 0, 64):
         weights.function.prefetch(weights.at(_NEAR_BYTES + line, "i8"), 1)
 
 
@@ -94,14 +97,15 @@ class Accumulators:
     def add_products(self, rows: Sequence[Register], stride: Register, panel: Register, steps: Steps) -> None:
         """`add_product` for each of a range of steps, along `rows` by `stride` and along the panel."""
         f, width = self.f, self.vectors * self.lanes
-        if len(rows) <= _LOW_TILE and steps.is_long:
+        end = steps.end
+        if len(rows) <= LOW_TILE and steps.is_streamed is not None:
             # A core gets more from memory along several streams than along one, however it is told to fetch.
-            part = (f.like(steps.end, "i64") - steps.start) // steps.unrolled
-            with f.loop(steps.start, part + steps.start) as first:
+            part = (f.like(end, "i64") - steps.start) // steps.unrolled
+            with f.when(steps.is_streamed), f.loop(steps.start, part + steps.start) as first:
                 for step in (first + part * k for k in range(steps.unrolled)):
                     self.add_product([row.at(step * stride) for row in rows], panel.at(step * width, self.kind))
-            return
-        with f.loop(steps.start, steps.end, steps.unrolled) as step:
+            end = f.select(steps.is_streamed, steps.start, end)
+        with f.loop(steps.start, end, steps.unrolled) as step:
             steps.prefetch.fetch()
             scalars, vectors = [row.at(step * stride) for row in rows], panel.at(step * width, self.kind)
             prefetch_near(vectors, self.dtype.itemsize * width * steps.unrolled, len(rows))

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from samewise.codegen.builder import Operand, Register
 from samewise.codegen.emitter import Emitter, Lanes
-from samewise.codegen.kernel import Frame
+from samewise.codegen.kernel import Frame, Region
+from samewise.ir.bands import goes_by_rows
 from samewise.ir.expr import Term
 from samewise.ir.tiled import SUM, Window
 
@@ -53,6 +54,12 @@ class Ending:
     def __init__(self, frame: Frame, node: Window) -> None:
         self.frame, self.node, self.emit = frame, node, Emitter(frame)
         self.formula, self.address = frame.flattened(node.epilogue), frame.address(node.output, node.place)
+
+    def offer(self, region: Region) -> None:
+        """Makes the kernel a possible stage, if its rows are those of its output."""
+        node, (image, _, row, _) = self.node, self.node.variables
+        if goes_by_rows((image, row), node.output, node.place, self.frame.context.orders):
+            self.frame.region = region
 
     def lanes(self, channels: Term, first: Register) -> Lanes:
         return self.emit.vector_at(self.node.variables[1], first, channels)

@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from samewise.codegen.builder import Register
-from samewise.codegen.kernel import Context, Frame, Kernel
+from samewise.codegen.kernel import Context, Frame, Kernel, Region
 from samewise.cpu.kernels.evenness import Evenness
 from samewise.cpu.kernels.grid import Grid
 from samewise.cpu.kernels.integer_tiles import IntegerTiles
@@ -54,6 +54,7 @@ class _Generator:
         # A byte for each square of the block.
         self.is_even = frame.scratch(whole_tiles)
         self.pixels, self.ending = Pixels(frame, node, self.span, self.span), Ending(frame, node)
+        self.ending.offer(Region(self.squares, node.side, counts_tasks=False))
 
     def _transformed_rows(self) -> Term:
         return self.whole_tiles
