@@ -87,7 +87,7 @@ def test_a_layer_that_reads_far_rows_waits_for_them(middle, monkeypatch):
 
 def test_lower_formats_are_chained_too(monkeypatch):
     with_cache(monkeypatch, 1 << 20)
-    model, (example,), (x,) = Around(depthwise(3, 1, 1)), *images()[:3:2]
+    model, (example,), (x,) = Around(nn.Conv2d(32, 32, 3, 2, 1)), *images()[:3:2]
     with lowered_to("int8"):
         chained = samewise.compile(model, (example,), threads=2)
         assert any(chain.count("integers") >= 2 for chain in plan_of(program_of(model, example), x)[1].chains)
