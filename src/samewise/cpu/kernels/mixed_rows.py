@@ -163,7 +163,8 @@ class Slots:
             peaks = f.variable(f.constant(_LEAST_PEAK, "float", lanes).reinterpret("i32"))
             each_vector(lambda _, x: peaks.set(f.intrinsic("umax", peaks.get(), x.reinterpret("i32") & 0x7FFFFFFF)))
             peak = _largest_lane(peaks.get())
-            self._watch(peak * peak)
+            # It is infinite where the square would be, and never underflows, which is slow.
+            self._watch(peak * 2.0**64)
             f.store(peak * (1 / self.format.activations.peak), self.scales(row).at(group))
             factor = f.binary("fdiv", self.format.activations.peak, peak)
             each_vector(
