@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from inspecting import kernels_of
-from samewise.codegen.targets import TARGETS, runnable_targets
+from samewise.codegen.targets import EXTENDED, TARGETS, runnable_targets
 from samewise.ir.formats import FORMATS, PrecisionPlan, Rounding
 from samewise.passes.apply_plan import apply_plan, layers_of
 from samewise.runtime import variant
@@ -54,6 +54,12 @@ def target_with(**changes):
             host = runnable_targets()[0]
             patch.setitem(TARGETS, host, dataclasses.replace(TARGETS[host], name="emulated", **changes))
         yield
+
+
+def like(name):
+    """The changes that give this machine's target the tiles of another, and emulations of its dots."""
+    target = (TARGETS | EXTENDED)[name]
+    return {"lanes": target.lanes, "registers": target.registers, "dots": tuple(dot.emulated for dot in target.dots)}
 
 
 def kernels_in(model, x, name, target):

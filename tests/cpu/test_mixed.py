@@ -6,27 +6,21 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 import samewise
-from lowering_all import Layers, kernels_in, lowered_to, relative_error, target_with
+from lowering_all import Layers, kernels_in, like, lowered_to, relative_error, target_with
 from sameness import assert_same_as_eager
 from samewise.codegen import dots, extensions, llvm
 from samewise.codegen.extensions import trial_text, with_checked_dots, with_extensions
 from samewise.codegen.targets import EXTENDED, TARGETS, runnable_targets
-from samewise.ir.formats import FORMATS
+from samewise.ir.formats import FORMATS, Rounding
 from samewise.ir.mixed import MixedProduct
+from samewise.precision import ladder
 
 # About twice what one layer of Gaussian weights gets.
 ERRORS = {"split bfloat16": 1e-5, "bfloat16": 5e-3, "full int8": 2e-2}
 HOST = TARGETS[runnable_targets()[0]]
-
-
-def like(name):
-    """The changes that give this machine's target the tiles of another, and emulations of its dots."""
-    target = EXTENDED[name]
-    return {"lanes": target.lanes, "registers": target.registers, "dots": tuple(dot.emulated for dot in target.dots)}
-
-
 AMX = like("avx512-amx")
 
 
@@ -107,6 +101,45 @@ def test_every_dot_gives_the_same_sums_of_full_int8_and_none_overflows():
             results.append(samewise.compile(model, (x,))(x))
     assert all(torch.equal(results[0], each) for each in results)
     torch.testing.assert_close(results[0][-1, :2], model(x)[-1, :2], rtol=1e-5, atol=0)
+
+
+def test_the_bias_makes_up_for_the_rounding_of_weights_where_inputs_have_an_offset():
+    model = nn.Linear(256, 256, bias=False)
+    *samples, (x,) = [((torch.randn(64, 256) + 30).bfloat16().float(),) for _ in range(5)]
+    with target_with(**like("neon-bf16")), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ladder, "ROUNDINGS", [Rounding(FORMATS["bfloat16"])])
+        fast = samewise.compile(model, samples[0], tolerance=0.01, calibration=samples)
+        assert 1e-5 < relative_error(fast(x), model(x)) < 2e-4
+
+
+def test_attention_on_tiles_is_within_its_error_and_has_eagers_nan_and_infinity(monkeypatch):
+    def attention(q, k, v, mask):
+        return functional.scaled_dot_product_attention(q, k, v, mask)
+
+    def causal(x):
+        q, k, v = (each.transpose(1, 2) for each in x.unflatten(2, (8, 64)).split([4, 2, 2], 2))
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    def operands(rows, keys, depth=40, channels=24):
+        shapes = (rows, depth), (keys, depth), (keys, channels)
+        return *(torch.randn(2, 2, *shape) for shape in shapes), torch.rand(2, 1, rows, keys) < 0.8
+
+    monkeypatch.setenv("SAMEWISE_GUARD_PAGES", "1")
+    with lowered_to("bfloat16", **AMX):
+        fast = samewise.compile(attention, operands(9, 11), fallback=False, threads=3)
+        for sizes in [(300, 203), (5, 3, 3, 70), (33, 97, 67, 5)]:
+            x = operands(*sizes)
+            assert 1e-4 < relative_error(fast(*x), attention(*x)) < 6e-3
+        for which, value in [(0, math.nan), (1, -math.inf), (2, math.nan), (2, math.inf), (2, 3.4e38)]:
+            x = operands(9, 11)
+            x[which][1, 0, 3, 2] = value
+            got, expected = fast(*x), attention(*x)
+            assert torch.equal(got.isnan(), expected.isnan()) and torch.equal(got.isinf(), expected.isinf())
+        fast = samewise.compile(causal, (x := torch.randn(2, 150, 512),), fallback=False)
+        assert 1e-4 < relative_error(fast(x), causal(x)) < 6e-3
+        assert torch.equal(fast(x[1:, :50].clone()), fast(x)[1:, :, :50])
+    *_, kernel = kernels_in(causal, x, "bfloat16", target := EXTENDED["avx512-amx"])
+    assert all(name in llvm.assembly(kernel.text, target) for name in ("tdpbf16ps", "tilerelease"))
 
 
 @pytest.mark.parametrize("changes", [AMX, {}], ids=["amx", "host"])

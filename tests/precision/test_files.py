@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import samewise
-from lowering_all import relative_error
+from lowering_all import like, relative_error, target_with
 from samewise.cli import main
 from samewise.codegen.targets import runnable_targets
 from samewise.export.interface import Status
@@ -31,7 +31,7 @@ def build():
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
-    """The model and its file."""
+    """The model and its file, in formats that every CPU has."""
     folder, namespace = tmp_path_factory.mktemp("tolerant"), {}
     exec(MODEL, namespace)
     (folder / "tolerant.py").write_text(MODEL)
@@ -39,7 +39,8 @@ def saved(tmp_path_factory):
     for number, image in enumerate(np.random.default_rng(0).standard_normal((16, 3, 26, 26))):
         np.save(folder / "images" / f"{number}.npy", image)
     options = ["--tolerance", "0.1", "--calibration", str(folder / "images"), "-o", str(folder / "saved")]
-    assert main(["compile", f"{folder}/tolerant.py:build", *options]) == 0
+    with target_with(**like("avx2")):
+        assert main(["compile", f"{folder}/tolerant.py:build", *options]) == 0
     return namespace["build"]()[0], folder / "saved"
 
 
@@ -101,29 +102,56 @@ def test_a_plan_that_makes_no_sense_is_refused(forge, saved, tmp_path):
         samewise.load(tmp_path / "forged")
 
 
+def exported(path, target, folder):
+    """A function that runs the export on an image, under qemu if the target is not this machine's."""
+    is_arm = target.startswith("neon")
+    compiler = ["aarch64-linux-gnu-gcc", "-static"] if is_arm else ["cc"]
+    emulator = ["qemu-aarch64"] if is_arm else ["qemu-x86_64"] if "-" in target else []
+    if platform.machine() != "x86_64" or not all(map(shutil.which, (compiler[0], *emulator))):
+        pytest.skip("needs an x86 machine with a cross compiler and qemu")
+    assert main(["export-c", str(path), "-o", str(folder), "--target", target]) == 0
+    source = Path(__file__).parents[2] / "examples" / "classify.c"
+    subprocess.run([*compiler, source, "model.o", "-I.", "-lm", "-lpthread", "-o", "run"], cwd=folder, check=True)
+
+    def run(x, lacking=None):
+        """The scores. A CPU that is `lacking` a feature must be refused."""
+        x.numpy().tofile(folder / "image")
+        command = [*emulator, *["-cpu", lacking] * bool(lacking), "./run", "model.weights", "image"]
+        done = subprocess.run(
+            [*command, *map(str, x.shape[2:])], cwd=folder, capture_output=True, text=True, timeout=120
+        )
+        assert done.returncode == (Status.BAD_CPU if lacking else Status.OK), done.stderr
+        assert not lacking or f"cannot run code for {target}" in done.stderr
+        return torch.from_numpy(np.array(done.stdout.split(), np.float32))
+
+    return run
+
+
 @pytest.mark.parametrize("target", ["avx2", "neon", "neon-dot", "avx2-vnni"])
 def test_an_export_gives_what_the_loaded_model_does(target, saved, tmp_path):
     (model, path), image = saved, torch.randn(1, 3, 14, 19)
-    is_arm = target.startswith("neon")
-    compiler = ["aarch64-linux-gnu-gcc", "-static"] if is_arm else ["cc"]
-    emulator = ["qemu-aarch64"] if is_arm else ["qemu-x86_64", "-cpu", "Haswell"] if "vnni" in target else []
-    if platform.machine() != "x86_64" or not all(map(shutil.which, (compiler[0], *emulator[:1]))):
-        pytest.skip("needs an x86 machine with a cross compiler and qemu")
-    assert main(["export-c", str(path), "-o", str(tmp_path), "--target", target]) == 0
-    source = Path(__file__).parents[2] / "examples" / "classify.c"
-    subprocess.run([*compiler, source, "model.o", "-I.", "-lm", "-lpthread", "-o", "run"], cwd=tmp_path, check=True)
-
-    def run(x, *emulator):
-        x.numpy().tofile(tmp_path / "image")
-        command = [*emulator, "./run", "model.weights", "image", "14", "19"]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-
-    if target in ("neon-dot", "avx2-vnni"):
-        refused = run(image, *emulator, *["-cpu", "cortex-a53"] * is_arm)
-        assert refused.returncode == Status.BAD_CPU and f"cannot run code for {target}" in refused.stderr
+    run = exported(path, target, tmp_path)
+    if lacking := {"neon-dot": "cortex-a53", "avx2-vnni": "Haswell"}.get(target):
+        run(image, lacking)
     if target != "avx2-vnni":
-        got = torch.from_numpy(np.array(run(image, *emulator).stdout.split(), np.float32))
+        got = run(image)
         assert relative_error(got, samewise.load(path)(image)[0]) < 0.2 * relative_error(got, model(image)[0])
         image[0, 0, 0, 0] = torch.inf
-        got = torch.from_numpy(np.array(run(image, *emulator).stdout.split(), np.float32))
-        assert torch.equal(got.isnan(), model(image)[0].isnan())
+        assert torch.equal(run(image).isnan(), model(image)[0].isnan())
+
+
+def test_a_plan_that_was_made_with_amx_holds_on_other_cpus(tmp_path):
+    layers = nn.Conv2d(3, 32, 3), nn.ReLU(), nn.Conv2d(32, 32, 3, padding=1), nn.ReLU(), nn.Conv2d(32, 1024, 4, 4)
+    model, path = nn.Sequential(*layers, nn.Flatten()), tmp_path / "saved"
+    *samples, (image,) = [(torch.randn(1, 3, 18, 34),) for _ in range(5)]
+    with target_with(**like("avx512-amx")):
+        fast = samewise.compile(model, samples[0], tolerance=0.03, calibration=samples)
+        fast.save(path)
+        with_amx = fast(image)
+    assert {layer.format for layer in fast.precision.layers} >= {"bfloat16", "full int8"}
+    error = relative_error(with_amx, model(image))
+    assert relative_error(samewise.load(path)(image), model(image)) < 1.05 * error
+    run = exported(path, "neon-bf16", tmp_path)
+    run(image, lacking="neoverse-n1")
+    assert relative_error(run(image), with_amx[0]) < 0.2 * error
+    exported(path, "avx512-amx", tmp_path)(image, lacking="Haswell")

@@ -22,7 +22,8 @@ def rows(count=16, width=128):
 
 
 def formats(fast):
-    return [layer.format for layer in fast.precision.layers]
+    """Which int8 a layer takes depends on the CPU."""
+    return [layer.format.removeprefix("full ") for layer in fast.precision.layers]
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,10 @@ from samewise.codegen.instructions import kind_of
 
 ROWS, ROW_BYTES = 16, 64
 TILE_BYTES, _TILES = ROWS * ROW_BYTES, 8
+# A square of sums is two tiles by two, so that each operand that is loaded serves two products.
+SIDE = 2 * ROWS
+# The first tile of each operand. The four before them hold the square.
+_LEFT, _RIGHT = 4, 6
 # The palette, then the bytes of a row for each of 16 tiles, then their rows. What is unused must be zero.
 _CONFIGURATION = bytes([1]).ljust(16, b"\0") + bytes([ROW_BYTES, 0] * _TILES).ljust(32, b"\0")
 _CONFIGURATION += bytes([ROWS] * _TILES).ljust(16, b"\0")
@@ -34,6 +38,36 @@ class Tiles:
         self.f.call("llvm.x86.ldtilecfg", [Register(self.f, "@shapes", "ptr")])
         yield
         self.f.call("llvm.x86.tilerelease", [])
+
+    def clear_square(self) -> None:
+        for tile in range(_LEFT):
+            self.zero(tile)
+
+    def add_to_square(
+        self, left: Register | None, stride: Operand, right: Register | None, is_tall: Register | None = None
+    ) -> None:
+        """One step of the depth. `right` has rows of `SIDE` words, and an operand that is None is the last step's.
+
+        Tiles are not renamed, so each is loaded as late as can be: when the products that read it have started.
+        """
+        for i in self._halves(is_tall):
+            if left is not None:
+                self.load(_LEFT + i, left.at(stride * (i * ROWS), "i8"), stride)
+            for j in range(2):
+                if right is not None and i == 0:
+                    self.load(_RIGHT + j, right.at(j * ROWS), 4 * SIDE)
+                self.add_product(2 * i + j, _LEFT + i, _RIGHT + j)
+
+    def store_square(self, sums: Register, is_tall: Register | None = None) -> None:
+        for i in self._halves(is_tall):
+            for j in range(2):
+                self.store(2 * i + j, sums.at((i * SIDE + j) * ROWS), 4 * SIDE)
+
+    def _halves(self, is_tall: Register | None) -> Iterator[int]:
+        """The lower half of a square is left out unless it `is_tall`."""
+        yield 0
+        with contextlib.nullcontext() if is_tall is None else self.f.when(is_tall):
+            yield 1
 
     def zero(self, tile: int) -> None:
         self.f.call("llvm.x86.tilezero", self._named(tile))

@@ -93,7 +93,8 @@ class Rounding:
     """How one layer is lowered.
 
     Each input channel has its element of `centres` taken off, and is multiplied by that of `gains`, before it is
-    rounded. The weights and a bias undo both. That spends the bits on what varies, and evens out the channels.
+    rounded. The weights and a bias undo both. That spends the bits on what varies, and evens out the channels. In
+    bfloat16, the centres only tell how to correct the bias for the rounding of the weights.
 
     A 3x3 convolution takes Winograd's method if there is a `side` for its squares. That magnifies the rounding, so it
     is no choice of the target's.

@@ -1,4 +1,4 @@
-"""The node of a product in a mixed format."""
+"""The nodes of a product and of attention in a mixed format."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Term
 from samewise.ir.formats import Format
+from samewise.ir.graph import Attention
 from samewise.ir.tiled import Product
 
 
@@ -61,3 +62,15 @@ class MixedProduct(Product):
     def whole_inputs(self) -> tuple[Tensor, ...]:
         tables = (each for each in (self.weights.scales, self.weights.starts) if each is not None)
         return (self.panels, *tables, *self.balance)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class MixedAttention(Attention):
+    """Both products round their operands to bfloat16. It sets the flag `overflow` wherever a result is not finite."""
+
+    format: Format
+    overflow: Tensor
+
+    @property
+    def outputs(self) -> tuple[Tensor, ...]:
+        return (self.output, self.overflow)

@@ -15,6 +15,8 @@ from samewise.precision.sensitivity import Balance, Harm
 _MAGNIFICATION = {None: 1.0, 2: 3.0, 4: 12.0}
 # The variance of rounding to 8 significant bits, over the number's square.
 _NOISE_OF_BFLOAT16 = 2.75e-6
+# Where only the largest of a group sets its scale, real activations have this many times a Gaussian's noise.
+_HEAVY_TAILS = 4.0
 # The guesses of cycles are not good enough to trust a smaller gain.
 _LEAST_GAIN = 0.06
 # The last rungs take most of the error, and are not worth it for this share of the cycles.
@@ -60,7 +62,7 @@ class Ladder:
     def plan(self, rungs: int) -> PrecisionPlan:
         chosen = {rung.layer: rung.rounding for rung in self._rungs[:rungs]}
         for layer, rounding in chosen.items():
-            if rounding.format is not _PLAIN and not rounding.format.is_float and layer in self._balances:
+            if rounding.format is not _PLAIN and rounding.format.parts == 1 and layer in self._balances:
                 chosen[layer] = Rounding(rounding.format, None, *self._balances[layer])
         return PrecisionPlan(chosen)
 
@@ -81,11 +83,13 @@ def _rungs(layer: Layer, cycles: Mapping[Rounding | None, float], harm: Harm) ->
 def _harm_of(rounding: Rounding, harm: Harm, layer: Layer) -> float:
     form = rounding.format
     if form.is_float:
-        # Each operand is rounded, and a split leaves out the product of the low parts too.
-        return (form.parts + 1) * _NOISE_OF_BFLOAT16**form.parts * harm.plain
+        # A split also leaves out the product of the low parts.
+        return _NOISE_OF_BFLOAT16**form.parts * (form.parts * harm.plain + harm.weights)
     activations, weights = (_noise(form, each, layer) for each in (form.activations, form.weights))
     if form is _PLAIN:
         return (activations + weights) * harm.plain * _MAGNIFICATION[rounding.side]
+    if form.activations.norm == math.inf:
+        activations *= _HEAVY_TAILS
     return activations * harm.activations + weights * harm.weights
 
 

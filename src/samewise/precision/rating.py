@@ -15,7 +15,7 @@ from samewise.codegen.targets import Target
 from samewise.cpu.passes.costs import cycles, cycles_row_by_row
 from samewise.cpu.passes.tiling_integer_attention import attention_cycles
 from samewise.cpu.passes.tiling_integer_depthwise import depthwise_cycles
-from samewise.cpu.passes.words import word_dot
+from samewise.cpu.passes.words import tile_dot, word_dot
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.formats import Layer, Rounding
 from samewise.ir.graph import Attention, Contraction, Convolution, MatMul
@@ -99,7 +99,8 @@ def _cycles(target: Target, hint: Evaluator, node: Contraction, rounding: Roundi
     """A rounding that the node cannot take lasts for ever."""
     if isinstance(node, MatMul) or (isinstance(node, Convolution) and node.groups == 1):
         return cycles(target, hint, node, rounding)
-    if rounding is not None and (rounding.side or word_dot(target, rounding) is None):
+    dot = word_dot(target, rounding) or (tile_dot(target, rounding) if isinstance(node, Attention) else None)
+    if rounding is not None and (rounding.side or dot is None):
         return math.inf
     if isinstance(node, Attention):
         return attention_cycles(target, hint, node, rounding)

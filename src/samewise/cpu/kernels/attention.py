@@ -24,7 +24,7 @@ from samewise.ir.scalars import clamp, not_, select
 
 # The keys whose scores are held at once. With the queries and the sums, they fit the first-level cache.
 KEYS = 96
-_MOST_TILES, _TASKS_PER_THREAD = 8, 6
+MOST_TILES, _TASKS_PER_THREAD = 8, 6
 
 
 def attention_kernel(node: Attention, context: Context) -> Kernel:
@@ -50,9 +50,7 @@ class AttentionGenerator:
             math.prod(each.extent for each in self.batch),
             (self.rows + self.width - 1) // self.width,
         )
-        stays = 4 * node.position.extent * (node.depth.extent + self.channels) <= frame.target.cache // 2
-        shared = self.tiles * self.batches // (THREADS * _TASKS_PER_THREAD)
-        self.block = even_part(self.tiles, clamp(shared, 1, select(stays, 1, _MOST_TILES)))
+        self.block = self._choose_block()
         self.square = self.f.stack(4 * self.lanes * self.lanes)
         self.state_size = (
             3 + self.OWN_ROWS + node.depth.extent + self.channels + self.height + self.lanes
@@ -69,7 +67,7 @@ class AttentionGenerator:
             """How many keys the rows before this one see."""
             return length if hides is False else f.select(self.emit(hides), f.minimum(row, length), length)
 
-        with frame.tasks(counts) as (*batch, block), self.emit.scope(dict(zip(self.batch, batch, strict=True))):
+        with self._each_task(counts) as block:
             with self._each_tile(block):
                 self._begin()
             with f.loop(0, seen_before((block + 1) * frame.size(self.block * self.width)), KEYS) as start:
@@ -93,6 +91,18 @@ class AttentionGenerator:
             * (node.depth.extent + self.channels + 20)
         )
         return frame.finish(self.KIND, node, math.prod(counts), cycles, 2 * pairs * (node.depth.extent + self.channels))
+
+    def _choose_block(self) -> Term:
+        """The tiles of a task."""
+        node = self.node
+        stays = 4 * node.position.extent * (node.depth.extent + self.channels) <= self.frame.target.cache // 2
+        shared = self.tiles * self.batches // (THREADS * _TASKS_PER_THREAD)
+        return even_part(self.tiles, clamp(shared, 1, select(stays, 1, MOST_TILES)))
+
+    @contextlib.contextmanager
+    def _each_task(self, counts: list[Term]) -> Iterator[Register]:
+        with self.frame.tasks(counts) as (*batch, block), self.emit.scope(dict(zip(self.batch, batch, strict=True))):
+            yield block
 
     @contextlib.contextmanager
     def _each_tile(self, block: Register) -> Iterator[None]:

@@ -15,6 +15,7 @@ from samewise.cpu.kernels.integer_attention import integer_attention_kernel
 from samewise.cpu.kernels.integer_depthwise import integer_depthwise_kernel
 from samewise.cpu.kernels.integer_product import integer_product_kernel
 from samewise.cpu.kernels.loops import compute_kernels, concatenation_kernels, update_kernels
+from samewise.cpu.kernels.mixed_attention import mixed_attention_kernel
 from samewise.cpu.kernels.mixed_product import mixed_product_kernel
 from samewise.cpu.kernels.product import product_kernel
 from samewise.cpu.kernels.radix import ranked_kernel
@@ -27,7 +28,7 @@ from samewise.ir.decoding import AttentionPieces
 from samewise.ir.fourier import Fourier, FourierTable
 from samewise.ir.graph import Attention, Compute, Concatenation, Node, SetBits, Sort, Update
 from samewise.ir.integer_layers import IntegerAttention, IntegerDepthwise
-from samewise.ir.mixed import MixedProduct
+from samewise.ir.mixed import MixedAttention, MixedProduct
 from samewise.ir.ranking import Ranked
 from samewise.ir.scans import Scan
 from samewise.ir.tiled import Depthwise, IntegerProduct, Product, Winograd
@@ -76,6 +77,8 @@ def _anew(node: Node, context: Context) -> list[Kernel]:
             return [pieces_kernel(node, context)]
         case IntegerAttention():
             return [integer_attention_kernel(node, context)]
+        case MixedAttention():
+            return [mixed_attention_kernel(node, context)]
         case Attention():
             return [attention_kernel(node, context)]
     raise AssertionError(f"no kernel for {type(node).__name__}")

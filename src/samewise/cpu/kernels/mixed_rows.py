@@ -8,22 +8,20 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from samewise.codegen.builder import Register
 from samewise.codegen.emitter import Emitter
 from samewise.codegen.instructions import cast, kind_of
+from samewise.codegen.targets import Target
+from samewise.cpu.kernels.words import ROUNDER, larger, magnitude
 from samewise.ir.dtypes import BFLOAT16, FLOAT32
 from samewise.ir.expr import Expr, Term, fixed_extent
+from samewise.ir.formats import TINY
 from samewise.ir.layout import as_one_axis, linear_in
 from samewise.ir.mixed import Band, MixedProduct
 from samewise.ir.scalars import maximum
 from samewise.system.memory import LINE
-
-# A scale is never zero, and its inverse is finite.
-_LEAST_PEAK = 2.0**-100
-# Adding this rounds a float to a whole number, which is then in its low bits.
-_ROUNDER = 1.5 * 2.0**23
 
 
 class Slots:
@@ -137,39 +135,30 @@ class Slots:
                 f.store(f.fma(wide, *tables) if tables else wide, start.at(offset + k))
                 return
             self._squares.set(f.fma(wide, wide, self._squares.get()))
-            parts = [x if dtype is BFLOAT16 else self._narrowed(x)]
+            parts = [x if dtype is BFLOAT16 else to_bfloat16(x, frame.target)]
             if self.format.parts > 1:
-                parts.append(self._narrowed(wide - cast(parts[0], BFLOAT16, FLOAT32)))
+                parts.append(to_bfloat16(wide - cast(parts[0], BFLOAT16, FLOAT32), frame.target))
             for part, vector in enumerate(parts):
                 f.store(vector, start.at(self.part_stride * part, "i8").at(offset + k, "i16"))
 
         emit.sweep(self.node.depth, 0, frame.size(self.node.depth.extent), self.lanes, convert_vector)
 
-    def _narrowed(self, x: Register) -> Register:
-        if {"avx512bf16", "bf16"}.isdisjoint(self.frame.target.needs):
-            return cast(x, FLOAT32, BFLOAT16)
-        return x.convert("fptrunc", "bfloat").convert("bitcast", "i16")
-
     def _round(self, row: Register, slot: Register) -> None:
         """Each group's largest magnitude becomes the format's peak."""
         f, weights, lanes = self.f, self.node.weights, max(self.frame.target.lanes, 16)
-        size, rounder = self.frame.size(weights.group_size), _ROUNDER + (0 if self.dot.left.is_signed else 128)
+        size, rounder = self.frame.size(weights.group_size), ROUNDER + (0 if self.dot.left.is_signed else 128)
         with f.loop(0, self.frame.size(weights.groups)) as group:
-
-            def each_vector(body: Callable[[Register, Register], None]) -> None:
-                with f.loop(group * size, (group + 1) * size, lanes) as k:
-                    body(k, f.load(self._floats.at(k), lanes=lanes))
-
-            peaks = f.variable(f.constant(_LEAST_PEAK, "float", lanes).reinterpret("i32"))
-            each_vector(lambda _, x: peaks.set(f.intrinsic("umax", peaks.get(), x.reinterpret("i32") & 0x7FFFFFFF)))
+            start, peaks = group * size, f.variable(TINY, "float", lanes)
+            with f.loop(start, start + size, lanes) as k:
+                peaks.set(larger(peaks.get(), magnitude(f.load(self._floats.at(k), lanes=lanes))))
             peak = _largest_lane(peaks.get())
-            # It is infinite where the square would be, and never underflows, which is slow.
+            # This is infinite where the square would be, and never underflows, which is slow.
             self._watch(peak * 2.0**64)
             f.store(peak * (1 / self.format.activations.peak), self.scales(row).at(group))
             factor = f.binary("fdiv", self.format.activations.peak, peak)
-            each_vector(
-                lambda k, x: f.store(f.fma(x, factor, rounder).reinterpret("i32").resize("i8"), slot.at(k, "i8"))
-            )
+            with f.loop(start, start + size, lanes) as k:
+                rounded = f.fma(f.load(self._floats.at(k), lanes=lanes), factor, rounder)
+                f.store(rounded.reinterpret("i32").resize("i8"), slot.at(k, "i8"))
 
 
 class BandSlots(Slots):
@@ -260,8 +249,15 @@ class BandSlots(Slots):
                     self._convert_tap(self._place, slot, f.constant(0))
 
 
+def to_bfloat16(x: Register, target: Target) -> Register:
+    """The bits of the nearest. LLVM would call a library for each lane, where the CPU has no instruction for that."""
+    if {"avx512bf16", "bf16"}.isdisjoint(target.needs):
+        return cast(x, FLOAT32, BFLOAT16)
+    return x.convert("fptrunc", "bfloat").convert("bitcast", "i16")
+
+
 def _largest_lane(x: Register) -> Register:
-    """Of floats that are not negative, or their bits. Those have the same order, with NaN above all."""
+    """Of floats that are not negative. Their bits have the same order, with NaN above all."""
     bits = x.reinterpret("i32")
     bits = x.function.call(f"llvm.vector.reduce.umax.{bits.mangled}", [bits], "i32") if x.lanes > 1 else bits
     return bits.reinterpret("float")

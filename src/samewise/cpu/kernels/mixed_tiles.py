@@ -12,9 +12,6 @@ from samewise.codegen.instructions import kind_of
 from samewise.cpu.kernels.mixed_rows import Slots
 from samewise.cpu.kernels.tiles import by_height, heights_up_to
 
-# The first of AMX's registers for each operand. The four before them hold sums.
-_LEFT, _RIGHT = 4, 6
-
 
 class VectorTiles:
     """The sums that it stores are [group, row, column], of the dot's type."""
@@ -68,9 +65,10 @@ class VectorTiles:
 
 
 class MatrixTiles(VectorTiles):
-    """Two by two of AMX's tiles, or one by two for 16 rows or fewer.
+    """A square of AMX's tiles, or its upper half for 16 rows or fewer.
 
-    Even one row takes them. They outrun the memory that its weights come from, and vector dots round sums otherwise.
+    Even one row takes them. They outrun the memory that its weights come from, and vector dots would round its sums
+    unlike those of a batch.
     """
 
     def __init__(self, slots: Slots) -> None:
@@ -83,29 +81,13 @@ class MatrixTiles(VectorTiles):
     def multiply(
         self, rows: Register, count: Register, panel: Register, sums: Register, beside: Callable[[], None]
     ) -> None:
-        f, tiles, is_tall = self.f, self._tiles, count > amx.ROWS
+        tiles, slots, products, is_tall = self._tiles, self.slots, self.slots.format.products, count > amx.ROWS
         with self._each_group(sums) as (group, own):
-            for tile in range(4):
-                tiles.zero(tile)
+            tiles.clear_square()
             with self._each_step(group, panel) as (offset, weights):
-                self._step(rows.at(offset, "i8"), weights, is_tall)
+                for (i, j), held in zip(products, [(-1, -1), *products], strict=False):
+                    left = None if i == held[0] else rows.at(offset + slots.part_stride * i, "i8")
+                    right = None if j == held[1] else weights.at(j * self._part_bytes, "i8")
+                    tiles.add_to_square(left, slots.stride, right, is_tall)
                 beside()
-            for i in range(2):
-                with f.when(is_tall) if i else contextlib.nullcontext():
-                    for j in range(2):
-                        tiles.store(2 * i + j, own.at((i * self.width + j) * amx.ROWS), 4 * self.width)
-
-    def _step(self, rows: Register, weights: Register, is_tall: Register) -> None:
-        """Tiles are not renamed, so each is loaded as late as can be: when the products that read it have started."""
-        tiles, slots, products = self._tiles, self.slots, self.slots.format.products
-        for (left, right), (held_left, held_right) in zip(products, [(-1, -1), *products], strict=False):
-            for i in range(2):
-                with self.f.when(is_tall) if i else contextlib.nullcontext():
-                    if left != held_left:
-                        place = rows.at(slots.part_stride * left + slots.stride * (i * amx.ROWS), "i8")
-                        tiles.load(_LEFT + i, place, slots.stride)
-                    for j in range(2):
-                        if right != held_right and i == 0:
-                            place = weights.at(right * self._part_bytes + j * amx.ROW_BYTES, "i8")
-                            tiles.load(_RIGHT + j, place, 4 * self.width)
-                        tiles.add_product(2 * i + j, _LEFT + i, _RIGHT + j)
+            tiles.store_square(own, is_tall)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from samewise.codegen import amx
 from samewise.codegen.dots import FMA, TDPBSSD, Dot
 from samewise.codegen.targets import Target
 from samewise.ir.dtypes import BFLOAT16
@@ -36,8 +37,7 @@ def integer_tile(target: Target, columns: int) -> Tile:
 
 
 def mixed_tile(target: Target, dot: Dot, columns: int) -> Tile:
-    """Of AMX's eight registers, two by two hold sums, so that each that is loaded serves two products."""
-    return integer_tile(target, columns) if dot.rows == 1 else Tile(2 * dot.rows, 2 * dot.rows // target.lanes)
+    return integer_tile(target, columns) if dot.rows == 1 else Tile(amx.SIDE, amx.SIDE // target.lanes)
 
 
 def mixed_grouping(form: Format, dot: Dot, depth: int) -> tuple[int, int]:

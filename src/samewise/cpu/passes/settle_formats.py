@@ -38,4 +38,4 @@ def _runnable(rounding: Rounding | None, target: Target) -> Rounding | None:
     if name is None:
         return None
     form = FORMATS[name]
-    return Rounding(form) if form.is_float else Rounding(form, None, rounding.centres, rounding.gains)
+    return Rounding(form) if form.parts > 1 else Rounding(form, None, rounding.centres, rounding.gains)

@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from samewise.cpu.passes.tiling import Scheduler
 from samewise.cpu.passes.tiling_integer_attention import schedule_integer_attention
+from samewise.cpu.passes.tiling_mixed import schedule_mixed_attention
 from samewise.cpu.passes.tiling_products import strided
-from samewise.cpu.passes.words import word_dot
+from samewise.cpu.passes.words import tile_dot, word_dot
 from samewise.ir.decoding import AttentionPieces
 from samewise.ir.elements import Tensor, masked, reduce, when
 from samewise.ir.expr import Expr, Shape, Term, axes, variable, variables_of
@@ -58,6 +59,8 @@ def _schedule_wide(scheduler: Scheduler, node: Attention) -> None:
     node = dataclasses.replace(node, key=key, value=value)
     if dot := word_dot(scheduler.target, node.rounding):
         schedule_integer_attention(scheduler, node, dot, _grouping(node, len(batch)))
+    elif tile_dot(scheduler.target, node.rounding):
+        schedule_mixed_attention(scheduler, node)
     else:
         scheduler.nodes.append(node)
 

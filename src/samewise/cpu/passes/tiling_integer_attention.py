@@ -11,7 +11,7 @@ from samewise.codegen.dots import FMA, Dot
 from samewise.codegen.targets import Target
 from samewise.cpu.passes.tiling import Scheduler
 from samewise.cpu.passes.tiling_integers import assume_no_overflow, overflow_flag
-from samewise.cpu.passes.words import word_dot, word_of
+from samewise.cpu.passes.words import tile_dot, word_dot, word_of
 from samewise.ir.dtypes import FLOAT32, INT32, DType
 from samewise.ir.elements import reduce, when
 from samewise.ir.evaluation import Evaluator
@@ -32,10 +32,12 @@ def attention_cycles(target: Target, hint: Evaluator, node: Attention, rounding:
     """On one core, for the kernel whose lanes hold queries."""
     *batch, rows, channels = hint.shape(node.output.shape)
     keys, width = hint(node.position.extent), hint(node.depth.extent) + channels
-    dot = word_dot(target, rounding) or FMA
+    dot = word_dot(target, rounding) or tile_dot(target, rounding) or FMA
     scores = keys * -(-rows // target.lanes) / (2 if node.is_causal else 1)
-    cycles = math.prod(batch) * scores * (width / dot.products_per_word / dot.per_cycle + _SOFTMAX)
-    if dot is not FMA:
+    cycles = math.prod(batch) * scores * (width / dot.rate + _SOFTMAX)
+    if dot.rows > 1:
+        cycles += math.prod(batch) * (scores * 3 * _RESCALE + (keys + rows) * width / target.lanes * _ROUND / 2)
+    elif dot is not FMA:
         cycles += math.prod(batch) * (scores * _RESCALE + (keys + rows) * width / target.lanes * _ROUND) + _START
     return float(cycles)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from samewise.cpu.passes.costs import integer_tile
 from samewise.cpu.passes.tiling import Epilogue, Scheduler
-from samewise.ir.dtypes import BOOL, FLOAT32, INT8, INT16, INT32
+from samewise.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT8, INT16, INT32
 from samewise.ir.elements import Tensor, reduce, when
 from samewise.ir.expr import Expr, Shape, Term, fixed_extent
 from samewise.ir.formats import Format, Rounding
@@ -61,19 +61,23 @@ def unflattened(k: Term, extents: Sequence[int]) -> list[Term]:
 def balanced(
     scheduler: Scheduler, node: Contraction, loops: Loops, formula: Term, right: Term
 ) -> tuple[Term, Term, tuple[Tensor, ...]]:
-    """The epilogue and the weights that undo the node's centres and gains, and the kernel's tables for those."""
+    """The epilogue and the weights that undo the node's centres and gains, and the kernel's tables for those.
+
+    Floats need neither. The bias makes up for what the rounding of their weights does to the centres.
+    """
     assert node.rounding is not None
     _, column, taps, depth = loops
     if (tables := _tables(scheduler, node.rounding, fixed_extent(depth))) is None:
         return formula, right, ()
     centres, gains, shifts = tables
-    exact = right * centres[depth]
+    is_float = node.rounding.format.is_float
+    exact = (right - cast(cast(right, BFLOAT16), FLOAT32) if is_float else right) * centres[depth]
 
     def bias_of(own: Term) -> Term:
         return reduce("sum", loops.extents, lambda *k: substitute(exact, _bound((column, *taps, depth), (own, *k))))
 
-    bias = scheduler.compute(node, [column.extent], bias_of)
-    return substitute(formula, {SUM: SUM + bias[column]}), right / gains[depth], (gains, shifts)
+    formula = substitute(formula, {SUM: SUM + scheduler.compute(node, [column.extent], bias_of)[column]})
+    return (formula, right, ()) if is_float else (formula, right / gains[depth], (gains, shifts))
 
 
 def overflow_flag(output: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Chooses the kernel of a product in a mixed format, and packs its weights."""
+"""Chooses the kernels of the mixed formats, and packs their weights."""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,8 +22,8 @@ from samewise.ir.dtypes import BFLOAT16, FLOAT32, INT32
 from samewise.ir.elements import reduce, when
 from samewise.ir.expr import Shape, Term, fixed_extent
 from samewise.ir.formats import Format
-from samewise.ir.graph import Convolution, MatMul
-from samewise.ir.mixed import Band, MixedProduct, MixedWeights
+from samewise.ir.graph import Attention, Convolution, MatMul
+from samewise.ir.mixed import Band, MixedAttention, MixedProduct, MixedWeights
 from samewise.ir.rewriting import substitute
 from samewise.ir.scalars import cast, equal, select
 
@@ -66,6 +67,14 @@ def schedule_lowered(
     scheduler.nodes.append(MixedProduct(output, formula, store, *parts, origins=epilogue.origins))
     if overflow is not None:
         assume_no_overflow(scheduler, node, overflow)
+
+
+def schedule_mixed_attention(scheduler: Scheduler, node: Attention) -> None:
+    assert node.rounding is not None
+    parts: dict[str, Any] = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    overflow = overflow_flag(node.output)
+    scheduler.nodes.append(MixedAttention(**parts, format=node.rounding.format, overflow=overflow))
+    assume_no_overflow(scheduler, node, overflow)
 
 
 def _packed(

@@ -24,6 +24,13 @@ def word_dot(target: Target, rounding: Rounding | None) -> Dot | None:
     return None if dot.left.is_float else dot
 
 
+def tile_dot(target: Target, rounding: Rounding | None) -> Dot | None:
+    """The dot of attention in bfloat16, which only AMX makes faster than integers would."""
+    form = FORMATS["bfloat16"]
+    dot = target.dot_for(form) if rounding is not None and rounding.format == form and target.runs(form) else None
+    return dot if dot is not None and dot.rows == target.lanes else None
+
+
 def word_of(dot: Dot, element: Callable[[int], Term]) -> Term:
     """Rounds each `element` of a word, and joins them."""
     bits = dot.right.bits
