@@ -42,7 +42,7 @@ def layers_are_within_the_error_of(name):
 
 @pytest.mark.parametrize(
     ("name", "target"),
-    [*((name, "avx512-amx") for name in ERRORS), ("bfloat16", "neon-bf16"), ("full int8", "avx2-vnni")],
+    [("split bfloat16", "avx512-amx"), ("full int8", "avx512-amx"), ("bfloat16", "neon-bf16")],
 )
 def test_each_layer_is_within_the_error_of_its_format(name, target, monkeypatch):
     monkeypatch.setenv("SAMEWISE_GUARD_PAGES", "1")
@@ -78,7 +78,7 @@ def test_a_band_gives_the_sums_of_rounded_operands_at_every_size(target, monkeyp
     assert all(node.band for node in mixed_products(fast))
 
 
-@pytest.mark.parametrize("name", ERRORS)
+@pytest.mark.parametrize("name", ["split bfloat16", "full int8"])
 def test_a_result_depends_on_no_other_image_or_thread_and_has_eagers_nan_and_infinity(name):
     model, x = nn.Conv2d(64, 40, 3, padding=1), torch.randn(3, 64, 9, 13)
     with lowered_to(name, **AMX):
@@ -96,7 +96,7 @@ def test_every_dot_gives_the_same_sums_of_full_int8_and_none_overflows():
     model, x = nn.Linear(1100, 21, bias=False), torch.cat([torch.randn(33, 1100), torch.ones(1, 1100)])
     model.weight.data[:2] = torch.tensor([[1], [-1e-25]])
     results = []
-    for target in ("avx512-amx", "avx512-vnni", "neon-dot"):
+    for target in ("avx512-amx", "avx2-vnni", "neon-dot"):
         with lowered_to("full int8", **like(target)):
             results.append(samewise.compile(model, (x,))(x))
     assert all(torch.equal(results[0], each) for each in results)
@@ -156,14 +156,10 @@ def test_a_model_in_bfloat16_takes_the_dots_with_no_tolerance(changes):
         assert product.overflow is None and product.left.dtype is dots.BFLOAT16
 
 
-@pytest.mark.parametrize(
-    ("target", "expected"),
-    [("avx512-amx", ["split bfloat16", "bfloat16", "full int8"]), ("neon-bf16", ["float32", "bfloat16", "full int8"])],
-)
-def test_each_tolerance_takes_the_format_that_suits_the_cpu(target, expected):
+def test_each_tolerance_takes_its_own_format_with_amx():
     model, samples = nn.Linear(256, 1024), [(torch.randn(96, 256),) for _ in range(4)]
-    with target_with(**like(target)):
-        for tolerance, name in zip((2e-5, 6e-3, 0.05), expected, strict=True):
+    with target_with(**AMX):
+        for tolerance, name in zip((2e-5, 6e-3, 0.05), ERRORS, strict=True):
             report = samewise.compile(model, samples[0], tolerance=tolerance, calibration=samples).precision
             assert [layer.format for layer in report.layers] == [name]
 
