@@ -1,5 +1,6 @@
 """Makes every test repeatable, and keeps the tests out of the user's cache."""
 
+import math
 import random
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from samewise.compiler.dumping import Dump
 from samewise.ir.checker import check
+from samewise.operators import recalling
 
 # An example compiles a model, which is far slower than Hypothesis expects a test to be.
 _PATIENT = {"deadline": None, "suppress_health_check": list(HealthCheck), "print_blob": True}
@@ -38,6 +40,12 @@ def _empty_cache(tmp_path_factory):
 def _graphs_are_checked(monkeypatch):
     dump = Dump.graph
     monkeypatch.setattr(Dump, "graph", lambda self, name, graph: (check(graph), dump(self, name, graph)))
+
+
+@pytest.fixture(autouse=True)
+def _graphs_are_made_anew(monkeypatch):
+    """A test may patch a rule or a pass, which no key of the cache would show."""
+    monkeypatch.setattr(recalling, "FEWEST_STEPS", math.inf)
 
 
 @pytest.fixture(autouse=True)

@@ -30,16 +30,18 @@ def find_difference(
     leaves: Sequence[Any],
     captured: Capture,
     *others: Sequence[Any] | None,
+    survey: Survey | None = None,
 ) -> str | None:
     """How the trace differs from a plain run, on the example or on one of `others`, if it does.
 
     Results, writes to inputs and writes to weights are compared. Where a guard or an operator of the trace fails there
     is no difference, since such a call is traced anew. Each plain run starts from the attributes that the last one
-    left, which exposes a cache that the model does not rebuild.
+    left, which exposes a cache that the model does not rebuild. The capture's `survey` spares a second one.
     """
     with LOCK, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The traced run has warned of the example, and the user made no other call.
-        survey = survey_of(model, structure)
+        if survey is None or any(survey.changes()):
+            survey = survey_of(model, structure)
         try:
             for call in (leaves, *others):
                 if call is not None and (difference := _compare_call(model, structure, call, captured, survey)):

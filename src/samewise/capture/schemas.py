@@ -23,6 +23,7 @@ _STRUCTURAL = frozenset(
     {"dim", "dims", "dim0", "dim1", "dim2", "start_dim", "end_dim", "dimension", "axis", "axis0", "axis1"}
     | {"dims_self", "dims_other", "source", "destination", "chunks", "sections", "groups", "num_groups", "num_layers"}
 )
+_SEQUENCES = (list, tuple)
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,9 @@ def operator_named(name: str) -> Any:
 
 def flat(value: Any) -> list[Any]:
     """The members of nested lists and tuples."""
-    if isinstance(value, list | tuple):
-        return [member for part in value for member in flat(part)]
-    return [value]
+    if not isinstance(value, _SEQUENCES):
+        return [value]
+    members: list[Any] = []
+    for part in value:
+        members += flat(part) if isinstance(part, _SEQUENCES) else (part,)
+    return members

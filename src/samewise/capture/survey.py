@@ -42,6 +42,7 @@ from samewise.capture.memoised import MEMOISED
 from samewise.capture.origins import is_installed, is_machinery
 from samewise.capture.symbols import is_symbolic
 from samewise.capture.torchscript.attributes import ScriptAttributes, WrapperAttributes
+from samewise.system.collector import seldom_collected
 
 # Python calls these without naming them.
 _IMPLICIT_METHODS = (
@@ -77,6 +78,7 @@ class Survey:
     does not enter the `carried` places, whose values come with each call.
     """
 
+    @seldom_collected()
     def __init__(self, model: object, carried: Iterable[Place] = ()) -> None:
         self.functions: list[FunctionType] = []
         self.modules: list[torch.nn.Module] = []

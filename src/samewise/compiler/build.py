@@ -10,7 +10,7 @@ from typing import Any
 
 from samewise.compiler.device import Backend, Code, Kernels
 from samewise.compiler.dumping import Dump
-from samewise.compiler.folding import fold
+from samewise.compiler.folding import Contents, contents_of, fold
 from samewise.compiler.segments import Segment, segments_of
 from samewise.ir.elements import Tensor
 from samewise.ir.graph import Definition, Graph, Node
@@ -46,22 +46,24 @@ class Executable:
 def build(lowered: Graph, device: Backend, options: Options) -> Executable:
     """Optimises a graph, generates its kernels, folds its constants and loads its code."""
     threads, dump = options.threads or available_cores(), Dump(options.dump)
-    graph, kernels, constant = _generated(lowered, device, dump)
+    contents = contents_of(lowered.constants)
+    graph, kernels, constant = _generated(lowered, contents, device, dump)
     dump.kernels((kernel for own in kernels.values() for kernel in own), device.assembly)
     folded = {node: kernels[node] for node in kernels if node.output in constant}
     nodes = [node for node in graph.nodes if node not in folded]
     wanted = {tensor for node in nodes for tensor in node.inputs if tensor in constant}
-    constants, folding_code = fold(
-        graph.constants, folded, wanted, device, threads, is_lasting=lowered.name is not None
-    )
+    constants, folding_code = fold(graph.constants, contents, folded, wanted, device, threads, lowered.is_from_file)
     running = [kernel for node in nodes if isinstance(node, Definition) for kernel in kernels[node]]
     code = device.load(running, threads) if device.runs_here else Code({})
     kept = [tensor for node in nodes for tensor in node.outputs] if options.guards_pages else ()
     return Executable(graph, nodes, kernels, constants, code, folding_code, kept)
 
 
-def _generated(lowered: Graph, device: Backend, dump: Dump) -> tuple[Graph, Kernels, set[Tensor]]:
-    """The optimised graph, its kernels, and the tensors that are the same in every call."""
+def _generated(lowered: Graph, contents: Contents, device: Backend, dump: Dump) -> tuple[Graph, Kernels, set[Tensor]]:
+    """The optimised graph, its kernels, and the tensors that are the same in every call.
+
+    A pass may read any constant, so they are cached under the `contents` of all.
+    """
 
     def generate() -> tuple[Graph, Kernels, set[Tensor]]:
         graph, kernels = device.generate(lowered, dump.graph)
@@ -71,8 +73,14 @@ def _generated(lowered: Graph, device: Backend, dump: Dump) -> tuple[Graph, Kern
         }
         return graph, kernels, constant_tensors(graph)
 
+    def is_kept(generated: tuple[Graph, Kernels, set[Tensor]]) -> bool:
+        # Another thread may have written to a weight while the passes read it.
+        return lowered.is_from_file or (
+            not generated[0].has_copied_weights and contents_of(lowered.constants) == contents
+        )
+
     if lowered.name is None or dump.is_wanted:
         return generate()
     tensors = [*(each.tensor for each in lowered.externals), *(t for node in lowered.nodes for t in node.outputs)]
-    shared = [*tensors, *lowered.constants, *lowered.constants.values(), *lowered.externals]
-    return remembered(f"{lowered.name} {device.name_for(lowered)} {tensors}", shared, generate)
+    shared = [*tensors, *lowered.constants, *lowered.constants.values(), *lowered.externals, *lowered.nodes]
+    return remembered(f"{lowered.name} {device.name_for(lowered)} {[*contents.values()]}", shared, generate, is_kept)

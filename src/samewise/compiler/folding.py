@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from samewise.compiler.device import Backend, Code, Kernels
 from samewise.compiler.segments import Segment
@@ -12,16 +12,30 @@ from samewise.ir.elements import Tensor
 from samewise.weights import store
 from samewise.weights.sealed import release_pages
 
+# What settles the elements of each weight.
+Contents: TypeAlias = Mapping[Tensor, Hashable]
+
+
+def contents_of(weights: Mapping[Tensor, Any]) -> Contents:
+    return {tensor: store.name_of(array, tensor.dtype) for tensor, array in weights.items()}
+
 
 def fold(
-    weights: Mapping[Tensor, Any], steps: Kernels, wanted: set[Tensor], device: Backend, threads: int, is_lasting: bool
+    weights: Mapping[Tensor, Any],
+    hashed: Contents,
+    steps: Kernels,
+    wanted: set[Tensor],
+    device: Backend,
+    threads: int,
+    is_lasting: bool,
 ) -> tuple[dict[Tensor, Any], list[Code]]:
     """The `wanted` tensors, in memory of our own: a later change to the model does not reach them. Then the code that
-    made them, which new weights will need again.
+    made them, which new weights will need again. Some weights have been `hashed` already.
 
     What some model has already is shared with it. If it `is_lasting`, as a file is, other processes may want the same.
     """
-    keys = _keys(weights, steps, device.name)
+    contents = {**contents_of({t: array for t, array in weights.items() if t not in hashed}), **hashed}
+    keys = _keys({tensor: contents[tensor] for tensor in weights}, steps, device.name)
     held = {key: array for key in keys.values() if (array := store.find(key)) is not None}
     # In the order of use, so that a kernel which prefetches past the end of its weights fetches the next kernel's.
     missing = {keys[tensor]: tensor for tensor in keys if tensor in wanted and keys[tensor] not in held}
@@ -34,15 +48,15 @@ def fold(
     name = hashlib.sha256(b"".join(missing)).hexdigest() if is_lasting else None
     held.update(zip(missing, device.hold(list(missing.values()), fill, name) if missing else (), strict=True))
     # Another thread may have been writing to a weight, and then a key does not tell what has been made.
-    if missing and _keys(weights, steps, device.name) == keys:
+    if missing and contents_of(weights).items() <= contents.items():
         store.add({key: held[key] for key in missing})
     release_pages(weights.values())
     return {tensor: held[keys[tensor]] for tensor in wanted}, used
 
 
-def _keys(weights: Mapping[Tensor, Any], steps: Kernels, device: str) -> dict[Tensor, bytes]:
+def _keys(contents: Contents, steps: Kernels, device: str) -> dict[Tensor, bytes]:
     """For each weight and each tensor that the steps make, a digest of the contents and the recipe that it is from."""
-    keys = {tensor: _digest(device, store.name_of(array, tensor.dtype)) for tensor, array in weights.items()}
+    keys = {tensor: _digest(device, name) for tensor, name in contents.items()}
     for node, kernels in steps.items():
         recipe = [(k.name, *(keys.get(x) if isinstance(x, Tensor) else x for x in k.parameters)) for k in kernels]
         keys[node.output] = _digest(device, node.output.dtype, node.output.shape, recipe)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import itertools
+import secrets
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -505,12 +506,22 @@ class Graph:
     dtypes: tuple[DType, ...]
     orders: Mapping[Tensor, tuple[int, ...]] = field(default_factory=dict)
     meanings: Mapping[Tensor, tuple[int, int]] = field(default_factory=dict)
-    # If it is set, no other graph has this name, so what is made of the graph can be cached under it.
+    # If it is set, any graph of this name differs at most in the values of its constants.
     name: str | None = None
+    # Whether its weights are a file's, so that copies of them may go to the cache.
+    is_from_file: bool = False
+    # Whether some of its constants are copies that a pass has made of weights.
+    has_copied_weights: bool = False
     # A call warns where the floored and the rounded shape of a resize differ.
     roundings: tuple[tuple[Shape, Shape, Origin], ...] = ()
     # The results that eager gives on the CPU, although it uses a GPU.
     on_host: frozenset[Tensor] = frozenset()
+
+    def named(self) -> Graph:
+        """With a new name, for a graph that goes to the cache. A second lowering may simplify otherwise, so what is
+        made of this one is cached under no name that the two would share.
+        """
+        return dataclasses.replace(self, name=secrets.token_hex())
 
     @property
     def fallbacks(self) -> list[TorchCall]:

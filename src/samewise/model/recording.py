@@ -95,5 +95,6 @@ def check_against_plain_run(traced: Traced, variant: Variant) -> None:
     # What a cache that only grows holds for the example may depend on a larger call before it.
     larger = valid(lambda: at_another_size(graph, inputs, larger=True)) if traced.captured.changed else None
     later = (larger, inputs) if larger else ()
-    if difference := find_difference(traced.carrier, traced.structure, first, traced.captured, second, *later):
+    model = traced.carrier, traced.structure
+    if difference := find_difference(*model, first, traced.captured, second, *later, survey=traced.survey):
         raise Unsupported(difference)

@@ -6,9 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from samewise.calls.arrays import NUMPY
 from samewise.errors import Unsupported
 from samewise.ir.dtypes import INDEX, DType
 from samewise.ir.elements import Tensor
@@ -18,6 +15,7 @@ from samewise.ir.scalars import equal
 from samewise.ir.trace import Input, NumberExample, Slot, TensorExample, Trace, Weight
 from samewise.operators import aliasing
 from samewise.operators.call import Call
+from samewise.operators.summaries import Summary
 from samewise.operators.values import Value, of_tensor
 
 
@@ -33,9 +31,7 @@ def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
 class Boundary:
     """`groups` are the positions of the arguments that lie in one storage. `values` has a value for each position."""
 
-    def __init__(
-        self, op: Call, trace: Trace, arrays: Sequence[np.ndarray[Any, Any]], groups: Sequence[tuple[int, ...]]
-    ) -> None:
+    def __init__(self, op: Call, trace: Trace, summaries: Sequence[Summary], groups: Sequence[tuple[int, ...]]) -> None:
         self._op, self._builder = op, op.builder
         self.arguments: list[Argument] = []
         self.values: list[Value | Term] = []
@@ -45,8 +41,8 @@ class Boundary:
         for position, each in enumerate(trace.inputs):
             group = next((group for group in groups if position in group), (position,))
             self.values.append(self._argument(position, each, group))
-        for position, (weight, array) in enumerate(zip(trace.weights, arrays, strict=True), len(trace.inputs)):
-            self.values.append(self._weight(position, weight, array))
+        for position, (weight, summary) in enumerate(zip(trace.weights, summaries, strict=True), len(trace.inputs)):
+            self.values.append(self._weight(position, weight, summary))
 
     @property
     def externals(self) -> tuple[External, ...]:
@@ -110,7 +106,7 @@ class Boundary:
             self._builder.bind({number: example.value})
             self.arguments.append(Argument(name, value=number))
             return self._builder.knowledge.resolve(number)
-        dtype = _supported(name, example)
+        dtype = supported_dtype(name, example)
         own_shape, shape = self._symbols(f"{name}.shape[#]", example.shape)
         if len(group) == 1 and is_contiguous(example.shape, example.strides):
             self.arguments.append(Argument(name, own_shape))
@@ -143,13 +139,13 @@ class Boundary:
         value.position, value.name = position, name
         return value
 
-    def _weight(self, position: int, weight: Weight, array: np.ndarray[Any, Any]) -> Value:
-        example, dtype = weight.example, _supported(weight.name, weight.example)
+    def _weight(self, position: int, weight: Weight, summary: Summary) -> Value:
+        example, dtype = weight.example, supported_dtype(weight.name, weight.example)
         if position in self._builder.knowledge.state:
             if not is_contiguous(example.shape, example.strides):
                 raise Unsupported(f"the model writes to {weight.name}, which is not contiguous")
             return self._external(weight.name, dtype, example.shape, position)
-        value = self._builder.constant(NUMPY.as_real(array) if dtype.is_complex else array, dtype.part, weight.name)
+        value = self._builder.constant(position - len(self._inputs), summary, dtype.part, weight.name)
         value = value.as_complex() if dtype.is_complex else value
         value.layout, value.name = lambda: (example.strides, 0), weight.name
         if weight.literal:
@@ -182,7 +178,7 @@ def _end(example: TensorExample) -> int:
     return example.offset + (0 if 0 in example.shape else max(last + 1, 0))
 
 
-def _supported(name: str, example: TensorExample) -> DType:
+def supported_dtype(name: str, example: TensorExample) -> DType:
     if not isinstance(example.dtype, DType):
         raise Unsupported(f"{name} is of {example.dtype.name}, which samewise does not support")
     return example.dtype

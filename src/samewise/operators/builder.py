@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from samewise.errors import Origin
-from samewise.ir import numbers, sizes
-from samewise.ir.dtypes import BFLOAT16, DType
+from samewise.ir import sizes
+from samewise.ir.dtypes import DType
 from samewise.ir.elements import Tensor
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term
 from samewise.ir.graph import Compute, Condition, Node
 from samewise.ir.scalars import constant, parts_of
+from samewise.operators.summaries import Summary
 from samewise.operators.values import Contents, Storage, Value, of_tensor, whole
 
 Objection = Callable[[Node], "str | None"]
+# Where the elements of a constant are: in the trace's weight of that index, or in a rule's own table.
+Source: TypeAlias = "int | np.ndarray[Any, Any]"
 
 # From then on, an attempt goes to the end and learns all that it can: each of a thousand inputs may bring a fact.
 _MOST_EARLY_RESTARTS = 12
@@ -57,7 +59,7 @@ class Builder:
     def __init__(self, knowledge: Knowledge, general: bool, objection_to: Objection) -> None:
         self.knowledge, self.general, self.objection_to = knowledge, general, objection_to
         self.nodes: list[Node] = list(knowledge.premises)
-        self.constants: dict[Tensor, np.ndarray[Any, Any]] = {}
+        self.constants: dict[Tensor, Source] = {}
         self.example: dict[Expr, Any] = {}
         self.hint = Evaluator({})
         # In the order in which they became known.
@@ -77,18 +79,14 @@ class Builder:
         self._tensors += 1
         return Tensor(f"t{self._tensors}", dtype, shape, *(() if dtype.is_float else (low, high)))
 
-    def constant(self, array: np.ndarray[Any, Any], dtype: DType, name: str = "") -> Value:
-        """Of more than one float, `array` may be a tensor on a GPU: only its shape is read."""
+    def constant(self, source: Source, summary: Summary, dtype: DType, name: str = "") -> Value:
         self._tensors += 1
-        size = math.prod(array.shape)
-        known = not dtype.is_float and size
-        ends = (int(array.min()), int(array.max())) if known else ()
-        tensor = Tensor(name or f"t{self._tensors}", dtype, tuple(array.shape), *ends)
-        self.constants[tensor] = array
-        if size != 1:
+        tensor = Tensor(name or f"t{self._tensors}", dtype, summary.shape, *summary.ends)
+        self.constants[tensor] = source
+        if summary.only is None:
             return of_tensor(tensor)
-        only = constant(numbers.from_bits(array.item(), dtype) if dtype is BFLOAT16 else array.item(), dtype)
-        return whole(Storage(dtype, array.shape, Contents(lambda _: only, tensor)))
+        only = constant(summary.only, dtype)
+        return whole(Storage(dtype, summary.shape, Contents(lambda _: only, tensor)))
 
     def bind(self, symbols: Mapping[Expr, Any]) -> None:
         """Gives symbols the values that they had in the example."""

@@ -29,6 +29,7 @@ from samewise.ir.rewriting import loads, substitute, walk
 from samewise.ir.scalars import all_of, cast, equal, not_, select
 from samewise.ir.trace import Step, TensorExample
 from samewise.operators.builder import Builder
+from samewise.operators.summaries import summary_of
 from samewise.operators.values import Contents, Storage, Value, as_shape, of_parts, of_tensor, replaced, whole
 
 _MOST_UNROLLED = 1 << 14
@@ -195,7 +196,8 @@ class Call:
 
     def table(self, array: np.ndarray[Any, Any]) -> Value:
         """A constant of the rule's own."""
-        return self.builder.constant(array, DType(array.dtype.name))
+        dtype = DType(array.dtype.name)
+        return self.builder.constant(array, summary_of(array, dtype), dtype)
 
     def read(self, element: Term, example: Any, name: str = "count", low: int = 0) -> Term:
         """Makes a number of an element that only running can tell; `example` is its value in the traced run.

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from samewise.calls.arrays import NUMPY
 from samewise.errors import Origin, Unsupported
 from samewise.ir.dtypes import INDEX, DType
 from samewise.ir.elements import Tensor
@@ -17,11 +20,13 @@ from samewise.ir.rewriting import symbols
 from samewise.ir.scalars import all_of, equal
 from samewise.ir.trace import NumberExample, Slot, Step, TensorExample, Trace
 from samewise.operators import aliasing, python
-from samewise.operators.boundary import Boundary
+from samewise.operators.boundary import Boundary, supported_dtype
 from samewise.operators.builder import Builder, Knowledge, Objection, Restart
 from samewise.operators.call import Call, RaisedAsTraced
 from samewise.operators.ranks import blind_squeezes
+from samewise.operators.recalling import recalled
 from samewise.operators.registry import Rule, pure_forms, rule_for
+from samewise.operators.summaries import Summary, summary_of
 from samewise.operators.values import Value, of_tensor
 from samewise.system.collector import seldom_collected
 
@@ -42,12 +47,39 @@ def lower(
     general: bool = False,
     stop: int | None = None,
     objection_to: Objection = lambda _: None,
+    may_recall: bool = False,
 ) -> Graph:
     """`groups` are the positions of arguments that share a storage. `state` are the indices of weights that may
     change between calls, besides those that the trace writes. With `stop`, the graph has only the checks of the steps
     before that one. An operator falls back if there is an `objection_to` one of its nodes. Raises `Unsupported` if
-    the trace cannot be lowered even with fallbacks.
+    the trace cannot be lowered even with fallbacks. If it `may_recall` the graph from the cache, there must be no
+    objection to any node.
     """
+    dtypes = [supported_dtype(weight.name, weight.example) for weight in trace.weights]
+    arrays = [NUMPY.as_real(x) if dtype.is_complex else x for x, dtype in zip(weights, dtypes, strict=True)]
+    summaries = tuple(summary_of(array, dtype.part) for array, dtype in zip(arrays, dtypes, strict=True))
+    settings = summaries, tuple(groups), tuple(state), general, stop
+    anew = functools.partial(_lower_until_settled, trace, *settings, objection_to)
+    graph = recalled(trace, settings, anew, _has_no_fault) if may_recall else anew()
+    constants = {tensor: arrays[each] if isinstance(each, int) else each for tensor, each in graph.constants.items()}
+    return dataclasses.replace(graph, constants=constants)
+
+
+def _has_no_fault(graph: Graph) -> bool:
+    """A rule may have failed for want of memory or of stack, which another process would have."""
+    return not any(FAULTY_RULE in node.why for node in graph.fallbacks)
+
+
+def _lower_until_settled(
+    trace: Trace,
+    weights: Sequence[Summary],
+    groups: Sequence[tuple[int, ...]],
+    state: Sequence[int],
+    general: bool,
+    stop: int | None,
+    objection_to: Objection,
+) -> Graph:
+    """The graph, with the `Source` of each constant in place of its array."""
     knowledge = Knowledge(state={len(trace.inputs) + index for index in state})
     last_use = {slot: k for k, step in enumerate(trace.steps) for slot in step.reads}
     last_use.update(dict.fromkeys(trace.outputs, len(trace.steps)))
@@ -75,9 +107,7 @@ class _Lowering:
         self.meanings: dict[Tensor, tuple[int, int]] = {}
         self.end = len(trace.steps)
 
-    def run(
-        self, weights: Sequence[np.ndarray[Any, Any]], groups: Sequence[tuple[int, ...]], stop: int | None
-    ) -> Graph:
+    def run(self, weights: Sequence[Summary], groups: Sequence[tuple[int, ...]], stop: int | None) -> Graph:
         trace, builder = self.trace, self.builder
         boundary = Boundary(Call(builder, Step("arguments", (), (), (), Origin()), -1), trace, weights, groups)
         examples = [each.example for each in trace.inputs] + [each.example for each in trace.weights]

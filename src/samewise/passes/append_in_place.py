@@ -61,6 +61,7 @@ def append_in_place(graph: Graph, replacements: Mapping[int, int]) -> tuple[Grap
         nodes=tuple(nodes),
         results=tuple(each for each in graph.results if not (isinstance(each, Tensor) and each in views)),
         example={**graph.example, **capacities},
+        name=graph.name and f"{graph.name} {[(each.old, each.axis, each.joined, each.result) for each in growths]}",
     ), growths
 
 

@@ -41,7 +41,8 @@ class _Field:
 def pack_tables(graph: Graph) -> Graph:
     packer = _Packer(dict(graph.constants))
     nodes = tuple(packer.rewritten(node) if isinstance(node, Compute) else node for node in graph.nodes)
-    return dataclasses.replace(graph, nodes=nodes, constants=packer.arrays)
+    has_packed = len(packer.arrays) > len(graph.constants)
+    return dataclasses.replace(graph, nodes=nodes, constants=packer.arrays, has_copied_weights=has_packed)
 
 
 class _Packer:

@@ -60,6 +60,7 @@ def lower_recording(
     general: bool = False,
     stop: int | None = None,
     objection_to: Objection = lambda _: None,
+    may_recall: bool = False,
 ) -> Graph:
     trace = recording.trace
     for weight in trace.weights:
@@ -67,8 +68,18 @@ def lower_recording(
             raise Unsupported(f"{weight.name} is of {weight.example.dtype.name}, which samewise does not support")
     pairs = zip(recording.weights, trace.weights, strict=True)
     arrays = [_as_constant(tensor, weight.example) for tensor, weight in pairs]
-    graph = lower(trace, arrays, groups, state=recording.state, general=general, stop=stop, objection_to=objection_to)
-    return graph if recording.plan is None else apply_plan(graph, recording.plan)
+    graph = lower(
+        trace,
+        arrays,
+        groups,
+        state=recording.state,
+        general=general,
+        stop=stop,
+        objection_to=objection_to,
+        may_recall=may_recall,
+    )
+    # A plan holds statistics of the user's samples, and a calibration tries many, so its kernels are not cached.
+    return graph if recording.plan is None else apply_plan(dataclasses.replace(graph, name=None), recording.plan)
 
 
 def _as_constant(tensor: Any, example: TensorExample) -> Any:
@@ -80,6 +91,9 @@ def _as_constant(tensor: Any, example: TensorExample) -> Any:
 
 class Variant:
     """Raises `Unsupported` if the trace cannot be lowered. The `plan` is by default the recording's or the engine's."""
+
+    # Whether its graphs may be found in the cache by its trace.
+    RECALLS = True
 
     def __init__(self, recording: Recording, engine: Engine, plan: PrecisionPlan | None = None) -> None:
         self.recording, self.engine, self.plan = recording, engine, plan or recording.plan or engine.plan
@@ -109,7 +123,9 @@ class Variant:
 
     def _lower(self, general: bool = False, stop: int | None = None) -> Graph:
         recording = dataclasses.replace(self.recording, plan=self.plan)
-        return lower_recording(recording, self._groups, general, stop, self.device.objection_to)
+        # What a GPU objects to depends on PyTorch's settings.
+        may_recall = self.RECALLS and not self.device.is_gpu
+        return lower_recording(recording, self._groups, general, stop, self.device.objection_to, may_recall)
 
     @functools.cached_property
     def unlowered(self) -> Variant:

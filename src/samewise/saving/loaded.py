@@ -45,6 +45,8 @@ _CURE = "to include it, make such a call once before saving"
 class SavedVariant(Variant):
     """Raises `LoadError` if the recording cannot be lowered, or not safely. `name` settles the recording."""
 
+    RECALLS = False
+
     def __init__(self, recording: Recording, engine: Engine, name: str | None) -> None:
         self._name = name
         with _blamed_on_the_file():
@@ -63,8 +65,10 @@ class SavedVariant(Variant):
             super()._lower,
         )
         with _blamed_on_the_file():
-            graph = remembered(name, self.recording.weights, lambda: confine(lower(general, stop)))
-        return dataclasses.replace(graph, name=name)
+            if name is None:
+                return confine(lower(general, stop))
+            graph = remembered(name, self.recording.weights, lambda: confine(lower(general, stop)).named())
+        return dataclasses.replace(graph, is_from_file=True)
 
 
 @contextlib.contextmanager

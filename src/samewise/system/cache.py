@@ -1,4 +1,4 @@
-"""Machine code on disk. Any number of processes may share it, and nothing that goes wrong with it is an error."""
+"""Machine code and graphs on disk. Processes may share it, and nothing that goes wrong with it is an error."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, contents: bytes) -> None:
     with contextlib.suppress(OSError):
-        if not make_folder():
+        if len(contents) > _limit() or not make_folder():
             return
         handle, name = tempfile.mkstemp(_SUFFIX, "partial-", folder())
         try:
