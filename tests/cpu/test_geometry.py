@@ -191,7 +191,7 @@ def test_attention(target, data):
         return functional.scaled_dot_product_attention(*inputs, is_causal=masking == "causal")
 
     def draw():
-        batch, queries, keys = data.draw(st.tuples(BATCHES, LENGTHS, st.integers(1, 200)))
+        batch, queries, keys = data.draw(st.tuples(BATCHES, LENGTHS, st.integers(1, 200) | st.integers(380, 600)))
         sizes = [(queries, depth), (keys, depth), (keys, value_depth)]
         inputs = [torch.randn(batch, length, heads, width).transpose(1, 2) for length, width in sizes]
         masks = {

@@ -49,7 +49,7 @@ def test_attention_survives_masked_blocks_and_large_scores():
         keep = torch.ones(length, length, dtype=torch.bool).triu(length // 2)
         return (*(torch.randn(3, 1, 2, length, 8) * torch.tensor([9.0, 3.0, 1.0]).view(3, 1, 1, 1, 1)), keep)
 
-    assert_same_as_eager(F.scaled_dot_product_attention, call(5), call(333), mismatch=within_share_of_largest(1e-4))
+    assert_same_as_eager(F.scaled_dot_product_attention, call(5), call(999), mismatch=within_share_of_largest(1e-4))
 
 
 @pytest.mark.parametrize("depth", [64, 61])

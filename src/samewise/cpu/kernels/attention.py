@@ -22,9 +22,11 @@ from samewise.ir.layout import linear_in
 from samewise.ir.rewriting import substitute
 from samewise.ir.scalars import clamp, not_, select
 
-# The keys whose scores are held at once. With the queries and the sums, they fit the first-level cache.
+# The keys whose scores are held at once, and the tiles that share them, are a multiple of these.
 KEYS = 96
 MOST_TILES, _TASKS_PER_THREAD = 8, 6
+# The scores of a block stay in the first-level cache.
+_MOST_SCORES = 6144
 
 
 def attention_kernel(node: Attention, context: Context) -> Kernel:
@@ -34,7 +36,7 @@ def attention_kernel(node: Attention, context: Context) -> Kernel:
 class AttentionGenerator:
     """A tile's state has a row of floats for each thing that it keeps. A subclass may ask for more at `own`."""
 
-    KIND, OWN_ROWS = "attention", 0
+    KIND, OWN_ROWS, HAS_LONG_BLOCKS = "attention", 0, True
 
     def __init__(self, node: Attention, frame: Frame) -> None:
         self.node, self.frame, self.f, self.emit = node, frame, frame.function, Emitter(frame)
@@ -45,7 +47,9 @@ class AttentionGenerator:
         self.lanes, self.vectors = frame.target.lanes, 2 if frame.target.lanes > 4 else 3
         self.height = 8 if frame.target.registers > 16 else 6
         self.width = self.lanes * self.vectors
-        self.scores = frame.scratch((KEYS + self.height) * self.width * 4)
+        self.multiple = self._choose_multiple() if self.HAS_LONG_BLOCKS else 1
+        self.key_count = KEYS * self.multiple
+        self.scores = frame.scratch((self.key_count + self.height) * self.width * 4)
         self.batches, self.tiles = (
             math.prod(each.extent for each in self.batch),
             (self.rows + self.width - 1) // self.width,
@@ -70,8 +74,8 @@ class AttentionGenerator:
         with self._each_task(counts) as block:
             with self._each_tile(block):
                 self._begin()
-            with f.loop(0, seen_before((block + 1) * frame.size(self.block * self.width)), KEYS) as start:
-                keys = f.minimum(length - start, KEYS)
+            with f.loop(0, seen_before((block + 1) * frame.size(self.block * self.width)), self.key_count) as start:
+                keys = f.minimum(length - start, self.key_count)
                 key = self._matrix(node.key, node.depth, start, keys)
                 value = self._matrix(node.value, self.channel, start, keys)
                 with self._each_tile(block):
@@ -92,12 +96,18 @@ class AttentionGenerator:
         )
         return frame.finish(self.KIND, node, math.prod(counts), cycles, 2 * pairs * (node.depth.extent + self.channels))
 
+    def _choose_multiple(self) -> int:
+        """Longer blocks mean longer loops and fewer copies. Keys, values and states must fit the core's cache."""
+        row_bytes = 4 * max(self.frame.context.hint(self.node.depth.extent + self.channels), 1)
+        fitting = self.frame.target.cache // (row_bytes * (KEYS + MOST_TILES * self.width))
+        return max(min(int(fitting), _MOST_SCORES // (KEYS * self.width)), 1)
+
     def _choose_block(self) -> Term:
         """The tiles of a task."""
         node = self.node
         stays = 4 * node.position.extent * (node.depth.extent + self.channels) <= self.frame.target.cache // 2
         shared = self.tiles * self.batches // (THREADS * _TASKS_PER_THREAD)
-        return even_part(self.tiles, clamp(shared, 1, select(stays, 1, MOST_TILES)))
+        return even_part(self.tiles, clamp(shared, 1, select(stays, 1, MOST_TILES * self.multiple)))
 
     @contextlib.contextmanager
     def _each_task(self, counts: list[Term]) -> Iterator[Register]:
@@ -150,7 +160,7 @@ class AttentionGenerator:
         if inner != 1 or not isinstance(along, Expr):
             return matrix, frame.size(outer), frame.size(inner)
         # The rows of one head lie far apart, in few sets of the cache. A copy pays once it is read twice.
-        copy, extent = frame.scratch((KEYS * along.extent + self.lanes) * 4), frame.size(along.extent)
+        copy, extent = frame.scratch((self.key_count * along.extent + self.lanes) * 4), frame.size(along.extent)
         is_copied = frame.size(self.block) > 1
         with f.when(is_copied), f.loop(0, keys) as k, f.loop(0, extent, self.lanes) as j:
             mask = self.emit.vector_at(along, j).active

@@ -29,7 +29,7 @@ class _Generator(AttentionGenerator):
     node: IntegerAttention
 
     # Each query also has its unit, and the sums that its scores start from.
-    KIND, OWN_ROWS = "integer_attention", 2
+    KIND, OWN_ROWS, HAS_LONG_BLOCKS = "integer_attention", 2, False
 
     def __init__(self, node: IntegerAttention, frame: Frame) -> None:
         super().__init__(node, frame)

@@ -35,7 +35,7 @@ def mixed_attention_kernel(node: MixedAttention, context: Context) -> Kernel:
 class _Generator(AttentionGenerator):
     node: MixedAttention
 
-    KIND = "mixed_attention"
+    KIND, HAS_LONG_BLOCKS = "mixed_attention", False
 
     def __init__(self, node: MixedAttention, frame: Frame) -> None:
         super().__init__(node, frame)
