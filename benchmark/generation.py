@@ -75,7 +75,8 @@ def _bytes_for_each_token(model: Any) -> int:
     program = model.forward._all_variants()[-1].program
     kernels = (kernel for segment in program.segments for kernel in segment.kernels if kernel.flops != 0)
     constants = program.executable.constants
-    return sum(constants[tensor].nbytes for kernel in kernels for tensor in kernel.node.inputs if tensor in constants)
+    nodes = {kernel.node for kernel in kernels}
+    return sum(constants[tensor].nbytes for node in nodes for tensor in node.inputs if tensor in constants)
 
 
 def _sequence(kind: str, engine: str, folder: str) -> Prepared:

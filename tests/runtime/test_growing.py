@@ -107,6 +107,16 @@ def test_a_check_that_fails_after_the_append_leaves_the_length():
     twins.step()
 
 
+def test_a_cache_may_grow_by_a_count_that_depends_on_data():
+    def model(cache, x):
+        cache.keys = torch.cat([cache.keys, x[:, :, x[0, 0, :, 0] > 0]], 2)
+        return cache.keys.sum(2)
+
+    twins = Twins(model, steps=0)
+    for count in (9, 6, 1, 8):
+        twins.step(count)
+
+
 def test_arrays_grow_too():
     twins = Twins(step, steps=0)
     twins.ours.keys = twins.ours.keys.numpy()

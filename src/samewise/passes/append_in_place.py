@@ -15,7 +15,7 @@ from samewise.ir.elements import Tensor, load
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term, axes, symbol, variable, varies
 from samewise.ir.graph import Alias, Compute, Graph, InPlace, Node
-from samewise.ir.rewriting import replace_loads, substitute
+from samewise.ir.rewriting import replace_loads, substitute, symbols
 from samewise.ir.scalars import constant
 from samewise.ir.trace import Slot
 
@@ -67,6 +67,7 @@ def append_in_place(graph: Graph, replacements: Mapping[int, int]) -> tuple[Grap
 
 def _growths(graph: Graph, replacements: Mapping[int, int], definitions: Mapping[Tensor, Compute]) -> list[Growth]:
     arguments = {each.positions[0]: each.tensor for each in graph.externals if not each.flat}
+    given = {size for each in graph.arguments for size in (*each.shape, each.value)}
     returned = Counter(map(_memory_of, graph.results))
     needed_whole = {tensor for node in graph.nodes for tensor in node.whole_inputs}
     needed_whole.update(tensor for external, new in graph.writes for tensor in (external.tensor, new))
@@ -78,6 +79,9 @@ def _growths(graph: Graph, replacements: Mapping[int, int], definitions: Mapping
         joined, starts = _unsliced(result, definitions)
         axis = _axis_of_growth(definitions[joined], old) if joined in definitions else None
         if axis is None or any(k != axis and (starts[k], result.shape[k]) != (0, n) for k, n in enumerate(old.shape)):
+            continue
+        # The room is found before anything runs, so no size may depend on data.
+        if not given.issuperset(symbols(joined.shape[axis], result.shape[axis], starts[axis])):
             continue
         is_private = returned[result] == 1 and not returned[position] and needed_whole.isdisjoint((old, joined))
         if is_private and (result is joined or not (returned[joined] or result in read)):

@@ -19,6 +19,7 @@ from samewise.ir.dtypes import DType
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Term
 from samewise.ir.graph import Alias, External, Graph
+from samewise.ir.rewriting import symbols
 from samewise.passes.append_in_place import Growth
 from samewise.runtime.device import Places, Values
 
@@ -29,8 +30,8 @@ _SPARE_SHARE, _LEAST_SPARE = 2, 64
 # A model has a few shapes of cache, and several threads may each be at another length.
 _MOST_LAYOUTS = 64
 
-# For each cache, the tensor that holds it in this call.
-Homes: TypeAlias = "list[tuple[Any, Room]]"
+# For each cache: the tensor that holds it in this call, its room, and its layout once the call has succeeded.
+Homes: TypeAlias = "list[tuple[Any, Room, Layout]]"
 
 
 class _Change(NamedTuple):
@@ -49,14 +50,14 @@ class Growing:
         for old, axis, joined, memory, result, start in growths:
             change = _Change(axis, joined.shape[axis] - old.shape[axis], result.shape[axis] - old.shape[axis], start)
             self._caches.append((old, memory, memory.shape[axis], result, changes.setdefault(change, len(changes))))
-        self._changes, self._numbers = list(changes), [number for *_, number in self._caches]
+        self._changes, self._symbols = list(changes), symbols(*(term for change in changes for term in change))
 
     def begin(self, values: Values, places: Places, free: Mapping[int, Room]) -> Homes:
         """Only a cache that is among the `free` may be its own home."""
-        value, homes = Evaluator(values), []
-        additions = [(each.axis, value(each.added)) for each in self._changes]
+        value, homes = Evaluator({each: values[each] for each in self._symbols}), []
+        changes = list(map(value.shape, self._changes))
         for old, memory, capacity, result, number in self._caches:
-            tensor, (axis, added) = places.pop(old), additions[number]
+            tensor, (axis, added, gain, skipped) = places.pop(old), changes[number]
             room = free.get(id(tensor))
             if room is None or room.layout.axis != axis or room.layout.spare < added:
                 # Only a cache that has come back unshared is likely to do so again. Beams are reordered each time.
@@ -64,25 +65,21 @@ class Growing:
                 tensor, room = _moved(torch_arrays().adopt(tensor, old.dtype), old.dtype, axis, added, has_spare)
             places[memory] = places[result] = tensor
             values[capacity] = room.layout.capacity
-            homes.append((tensor, room))
+            homes.append((tensor, room, _changed(room.layout, gain, skipped)))
         return homes
 
-    def finish(self, homes: Homes, values: Values) -> None:
+    def finish(self, homes: Homes) -> None:
         """The caller may have the homes, so nothing must fail after this."""
-        value = Evaluator(values)
-        moves = [(value(each.gain), value(each.skipped)) for each in self._changes]
-        for (tensor, room), number in zip(homes, self._numbers, strict=True):
-            gain, skipped = moves[number]
-            layout = room.layout = _changed(room.layout, gain, skipped)
-            if skipped:
+        for tensor, room, layout in homes:
+            if layout.start:
                 tensor.as_strided_(layout.shape, layout.strides, layout.start * layout.strides[layout.axis])
             else:
                 tensor.as_strided_(layout.shape, layout.strides)
-            room.address = tensor.data_ptr()
+            room.layout, room.address = layout, tensor.data_ptr()
 
-    def finish_as_arrays(self, homes: Homes, values: Values, places: Places) -> None:
+    def finish_as_arrays(self, homes: Homes, places: Places) -> None:
         """For a call of NumPy's arrays, which have no room."""
-        self.finish(homes, values)
+        self.finish(homes)
         places.update({each: NUMPY.receive(places[each].contiguous(), each.dtype) for each in self._results})
 
 

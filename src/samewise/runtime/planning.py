@@ -118,7 +118,8 @@ class PlannedSegment:
         self._extents = [slice(first + start, first + end) for start, end in itertools.pairwise(ends)]
         # The patience is the word before the bases.
         self._set_bases = struct.Struct(f"{1 + pool.FIRST_TENSOR + len(segment.live_in) + len(segment.live_out)}q")
-        self._logs = {each.positions for each in segment.overwrites}
+        self._positions = {each.positions for each in segment.overwrites}
+        self._logs = {*self._positions, *(each.previous for each in segment.overwrites)}
         self._has_several = len(segment.kernels) > 1
         self._free: list[Workspace] = []
 
@@ -167,17 +168,26 @@ class PlannedSegment:
                 array = places[tensor]
                 addresses.append(NUMPY.address(array) if isinstance(array, np.ndarray) else array.data_ptr())
             for k, tensor in enumerate(segment.live_out):
-                array = outputs[k] if outputs else empty(workspace.shapes[k], tensor.dtype)
-                addresses.append(arrays.address(array))
                 if self._logs and tensor in self._logs:
-                    array[...] = NONE  # Until its kernel has run, there is nothing to undo.
-                places[tensor] = array
+                    places[tensor] = array = self._new_log(tensor, workspace.shapes[k])
+                    addresses.append(NUMPY.address(array))
+                else:
+                    places[tensor] = array = outputs[k] if outputs else empty(workspace.shapes[k], tensor.dtype)
+                    addresses.append(arrays.address(array))
             if segment.kernels and (flag := self._execute(workspace, addresses, values, arrays, stopwatch)) != _DONE:
                 failed = segment.first_check(flag)
         # After an exception it may be in the middle of a call, and is dropped.
         if workspace.key is not None:
             self._free.append(workspace)
         return failed
+
+    def _new_log(self, tensor: Tensor, shape: tuple[int, ...]) -> Any:
+        """The caller never sees one, and NumPy makes an array in a fifth of PyTorch's time."""
+        is_guarded = self._arenas.is_guarded
+        log = guarded(NUMPY, shape, tensor.dtype) if is_guarded else np.empty(shape, tensor.dtype.numpy)
+        if tensor in self._positions:
+            log.fill(NONE)  # Until its kernel has run, there is nothing to undo.
+        return log
 
     def _execute(
         self, workspace: Workspace, addresses: list[int], values: Values, arrays: Arrays, stopwatch: Stopwatch | None

@@ -109,7 +109,7 @@ class Program:
         try:
             self._run_segments(values, places, arrays, stopwatch, prefix)
             if growing and arrays is NUMPY:
-                growing.finish_as_arrays(homes, values, places)
+                growing.finish_as_arrays(homes, places)
             results = self._results.give(leaves, values, places, arrays)
             if writes:
                 writes.require_writable(leaves)
@@ -120,7 +120,7 @@ class Program:
         if writes:
             writes.commit(leaves, places)
         if growing and arrays is not NUMPY:
-            growing.finish(homes, values)
+            growing.finish(homes)
         return results
 
     def _run_segments(
