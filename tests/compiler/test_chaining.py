@@ -9,7 +9,7 @@ from torch import nn
 
 import samewise
 from inspecting import plan_of, program_of, shaped
-from lowering_all import lowered_to
+from lowering_all import like, lowered_to
 from sameness import assert_same_as_eager, within_share_of_largest
 from samewise.compiler.planner import blueprint
 from samewise.runtime import cpu
@@ -85,12 +85,15 @@ def test_a_layer_that_reads_far_rows_waits_for_them(middle, monkeypatch):
     assert_same_as_eager(Around(APART[middle]), *images()[:3], threads=2, mismatch=within_share_of_largest(1e-5))
 
 
-def test_lower_formats_are_chained_too(monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "changes", "stride", "kind"), [("int8", {}, 2, "integers"), ("bfloat16", like("avx512-amx"), 1, "mixed")]
+)
+def test_lower_formats_are_chained_too(name, changes, stride, kind, monkeypatch):
     with_cache(monkeypatch, 1 << 20)
-    model, (example,), (x,) = Around(nn.Conv2d(32, 32, 3, 2, 1)), *images()[:3:2]
-    with lowered_to("int8"):
+    model, (example,), (x,) = Around(nn.Conv2d(32, 32, 3, stride, 1)), *images()[:3:2]
+    with lowered_to(name, **changes):
         chained = samewise.compile(model, (example,), threads=2)
-        assert any(chain.count("integers") >= 2 for chain in plan_of(program_of(model, example), x)[1].chains)
+        assert any(chain.count(kind) >= 2 for chain in plan_of(program_of(model, example), x)[1].chains)
         monkeypatch.setattr(blueprint, "stages_of", lambda segment: [None] * len(segment.kernels))
         assert torch.equal(chained(x), samewise.compile(model, (example,), threads=1)(x))
 

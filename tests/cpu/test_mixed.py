@@ -52,9 +52,12 @@ def test_each_layer_is_within_the_error_of_its_format(name, target, monkeypatch)
 
 @pytest.mark.parametrize("name", ERRORS)
 def test_this_machine_runs_the_format_or_a_finer_one(name):
+    model, x = nn.Linear(600, 33, bias=False), torch.randn(9, 600)
     with lowered_to(name):
-        products = mixed_products(layers_are_within_the_error_of(name))
-    assert len(products) == (6 if with_checked_dots(with_extensions(HOST)).runs(FORMATS[name]) else 0)
+        if with_checked_dots(with_extensions(HOST)).runs(FORMATS[name]):
+            assert len(mixed_products(layers_are_within_the_error_of(name))) == 6
+        else:
+            assert relative_error(samewise.compile(model, (x,))(x), model(x)) < ERRORS[name] / 3
 
 
 @pytest.mark.parametrize("target", ["avx512-amx", "avx512-bf16"])
@@ -157,7 +160,7 @@ def test_a_model_in_bfloat16_takes_the_dots_with_no_tolerance(changes):
 
 
 def test_each_tolerance_takes_its_own_format_with_amx():
-    model, samples = nn.Linear(256, 1024), [(torch.randn(96, 256),) for _ in range(4)]
+    model, samples = nn.Linear(256, 512), [(torch.randn(64, 256),) for _ in range(4)]
     with target_with(**AMX):
         for tolerance, name in zip((2e-5, 6e-3, 0.05), ERRORS, strict=True):
             report = samewise.compile(model, samples[0], tolerance=tolerance, calibration=samples).precision

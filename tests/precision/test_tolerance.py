@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import samewise
-from lowering_all import relative_error
+from lowering_all import like, relative_error, target_with
 
 
 def network(width=128):
@@ -263,6 +263,7 @@ def test_a_pickle_keeps_the_plan():
     assert torch.equal(loaded(*samples[0]), fast(*samples[0]))
 
 
+@target_with(**like("avx2"))
 def test_attention_and_large_depthwise_kernels_are_rated_lowered_and_saved():
     class Mixer(nn.Module):
         def __init__(self):
