@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from samewise.codegen.builder import Function, Register, module
+from samewise.codegen.builder import Function, Register, Variable, module
 from samewise.codegen.targets import Target
 from samewise.ir import numbers
 from samewise.ir.dtypes import INDEX
@@ -44,21 +44,19 @@ class Region(NamedTuple):
     """How a kernel can compute just a band of its output, as a stage of a chain. For rows, see `ir/bands.py`.
 
     Its work is so many `units`, in the order of the rows and as many for each `alignment` rows of an image. With no
-    units it cannot in this call. If it `counts_tasks`, those are the units. Otherwise it is asked for a range of units
-    by a call in which `last` has its bits inverted.
+    units it cannot in this call. A stage is asked for a range of units, by a call with the bits of `last` inverted.
+    They are its tasks, unless it lays those over `Frame.units`.
     """
 
     units: Term
     alignment: int = 1
-    counts_tasks: bool = True
 
 
 class Units(NamedTuple):
-    """A call's range of the units of a `Region`: all of them, unless it `is_stage`."""
+    """A call's range of the units of a `Region`: all of them, unless it is a stage."""
 
     start: Register
     end: Register
-    is_stage: Register
 
 
 @dataclass(frozen=True)
@@ -149,6 +147,11 @@ class Frame(Flattener):
         with self.function.at_entry():
             return self._scratch.at(offset, "i8")
 
+    def memory(self) -> Variable:
+        """A word that lasts from one of a thread's calls to its next within a job. The planner starts it at -1."""
+        assert self._scratch_size == 0, "it is the first word of the scratch"
+        return Variable(self.scratch(8), "i64", 1)
+
     def call_helper(self, arguments: Sequence[Register]) -> Function:
         """Calls a new function, and gives it to be written."""
         helper = Function(f"helper{len(self._helpers)}", [each.kind for each in arguments], linkage="internal")
@@ -156,10 +159,14 @@ class Frame(Flattener):
         self.function.invoke(f"@{helper.name}", arguments)
         return helper
 
+    @property
+    def is_stage(self) -> Register:
+        return self.last < 0
+
     def units(self, total: Term) -> Units:
         """For a kernel that lays its tasks over the units that it is asked for."""
-        f, is_stage = self.function, self.last < 0
-        return Units(f.select(is_stage, self.first, 0), f.select(is_stage, ~self.last, self.size(total)), is_stage)
+        f, is_stage = self.function, self.is_stage
+        return Units(f.select(is_stage, self.first, 0), f.select(is_stage, ~self.last, self.size(total)))
 
     @contextlib.contextmanager
     def tasks(self, counts: Sequence[Term | Register], units: Units | None = None) -> Iterator[list[Register]]:
@@ -167,7 +174,7 @@ class Frame(Flattener):
 
         If the grid is laid over some `units`, a stage does all of it.
         """
-        f, first, last = self.function, self.first, self.last
+        f, first, last = self.function, self.first, self.function.maximum(self.last, ~self.last)
 
         def count_of(count: Term | Register) -> Register:
             return count if isinstance(count, Register) else self.size(count)
@@ -175,7 +182,7 @@ class Frame(Flattener):
         limits = [count_of(count) for count in counts[1:]]
         if units is not None:
             everything = functools.reduce(Register.__mul__, limits, count_of(counts[0]))
-            first, last = f.select(units.is_stage, 0, first), f.select(units.is_stage, everything, last)
+            first, last = f.select(self.is_stage, 0, first), f.select(self.is_stage, everything, last)
         rest, digits = first, []
         for limit in reversed(limits):
             digits.append(f.variable(rest % limit))

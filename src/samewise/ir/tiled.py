@@ -44,6 +44,7 @@ class Product(Tiled):
     where `width` is that of the tile. They may be 16-bit floats.
 
     If `choice` reads data, the panels have one axis in place of the batch's, and that is the position along it.
+    A `scale` is a load that moves by one along `depth`, as `left` then does, and that is multiplied by it first.
     """
 
     batch: tuple[Expr, ...]
@@ -55,8 +56,9 @@ class Product(Tiled):
     panels: Tensor
     tile: Tile
     choice: Term = field(default=0, kw_only=True)
+    scale: Term = field(default=1, kw_only=True)
 
-    FORMULAS = ("epilogue", "left", "choice")
+    FORMULAS = ("epilogue", "left", "choice", "scale")
 
     @property
     def whole_inputs(self) -> tuple[Tensor, ...]:

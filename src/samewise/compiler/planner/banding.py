@@ -19,7 +19,7 @@ from samewise.cpu import pool
 WORKSPACE, FIRST_LAUNCH = range(2)
 # A thread's scratch starts with the task that would go on from its last, and its progress. The arguments of a stage
 # come next, then the windows, and then the stage's own scratch.
-NEXT_TASK, _PROGRESS = range(2)
+_NEXT_TASK, _PROGRESS = range(2)
 
 
 class _Progress(NamedTuple):
@@ -57,9 +57,9 @@ def bands_function() -> Function:
     progress, bands = Rows(words.after(_PROGRESS), _Progress), bands_of(p, chain)
     with f.loop(first, last) as task:
         image, band = task // bands, task % bands
-        with f.when(~words[NEXT_TASK].equals(task) | band.equals(0)), f.loop(0, MOST_STAGES) as k:
+        with f.when(~words[_NEXT_TASK].equals(task) | band.equals(0)), f.loop(0, MOST_STAGES) as k:
             progress.update(k, done=0)
-        words[NEXT_TASK] = task + 1
+        words[_NEXT_TASK] = task + 1
         _find_rows(p, chain, progress, band * chain.rows)
         with f.loop(chain.first, chain.last + 1) as k:
             _run_stage(p, chain, progress, k, image)
@@ -106,7 +106,9 @@ def _run_stage(p: Planning, chain: Chain, progress: Rows[_Progress], k: Register
             redirect(stage.input_argument, k - 1)
         first, last = (_unit_at(p, stage, image, row) for row in (start, own.high))
         kernel, rest = Words(p.workspace.pointer(KERNELS)).pointer(k), scratch.at(own_scratch(p, chain), "i8")
-        f.invoke(kernel.text, [arguments.start, bases, first, last ^ stage.end_mask, rest])
+        with f.when(values[p.launches[k].scratch] > 0):
+            Words(rest)[0] = NONE
+        f.invoke(kernel.text, [arguments.start, bases, first, ~last, rest])
 
 
 def _unit_at(p: Planning, stage: StageRow, image: Register, row: Register) -> Register:

@@ -159,7 +159,6 @@ class _Drafter:
         return StageRow(
             code.amount(region.units),
             region.alignment,
-            0 if region.counts_tasks else -1,
             code.amount(stage.images),
             code.amount(stage.height),
             code.amount(sum(each.size * each.dtype.itemsize for each in weights)),

@@ -14,10 +14,10 @@ from samewise.compiler.planner.sharing import is_shared
 
 MOST_STAGES = 6
 # What it adds to read a tensor from beyond the core's cache or to write it there, if the kernel prefetches or not.
-_FAR_BYTES_PER_CYCLE, _PREFETCHED_BYTES_PER_CYCLE = 12, 48
-_NEAR_BYTES_PER_CYCLE = 32
+_FAR_BYTES_PER_CYCLE, _PREFETCHED_BYTES_PER_CYCLE = 6, 96
+_NEAR_BYTES_PER_CYCLE = 64
 # For each thread at a barrier, and for each call of a stage.
-_BARRIER_CYCLES, _CALL_CYCLES = 2500, 300
+_BARRIER_CYCLES, _CALL_CYCLES = 3500, 300
 
 
 def chain_function() -> Function:

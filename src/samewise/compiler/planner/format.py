@@ -106,7 +106,6 @@ class StageRow(NamedTuple):
 
     units: Any = 0
     alignment: Any = 1
-    end_mask: Any = 0
     images: Any = 0
     height: Any = 0
     weights: Any = 0

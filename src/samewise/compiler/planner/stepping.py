@@ -117,8 +117,9 @@ def _launch(p: Planning, number: Register, is_real: Register, has_pool: Variable
         with f.when(is_chain):
             arguments[banding.WORKSPACE], arguments[banding.FIRST_LAUNCH] = workspace.start, number
             job[pool.FUNCTION] = Register(f, "@bands", "ptr")
-            with f.loop(start, start + scratch, stride) as offset:
-                Words(workspace.pointer(BASES + pool.ARENA).at(offset, "i8"))[banding.NEXT_TASK] = NONE
+        # The first word of each thread's scratch is its `Frame.memory`.
+        with f.loop(start, start + scratch, stride) as offset:
+            Words(workspace.pointer(BASES + pool.ARENA).at(offset, "i8"))[0] = NONE
         job[pool.ARGUMENTS], job[pool.TASKS], job[pool.CHUNK] = arguments.start, tasks, chunk
         job[pool.SCRATCH], job[pool.SCRATCH_STRIDE] = start, stride
         has_pool.set(pool.launch(job.start, workspace.after(BASES).start, has_pool.get()))

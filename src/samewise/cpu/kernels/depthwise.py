@@ -16,6 +16,7 @@ from samewise.cpu.kernels.tiles import outgrows_caches
 from samewise.cpu.kernels.windows import Ending, Pixels
 from samewise.ir.scalars import maximum, select
 from samewise.ir.tiled import Depthwise
+from samewise.system.memory import LINE
 
 # Eight sums hide the latency of the additions. Image widths are mostly multiples of 7 or of 8.
 _RUNS = (7, 8)
@@ -63,7 +64,7 @@ def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
         with f.loop(0, longest) as x:
             f.prefetch(frame.pointer(node.output).at((pixel + length + x) * stride + channel))
 
-    is_large = outgrows_caches(frame, node.input)
+    is_large = outgrows_caches(frame, node.input) & ~frame.is_stage
     share = select(images * rows * runs < _FEW_TASKS * THREADS, _SHARE, maximum(channels, 1))
     counts = [(channels + share - 1) // share, images, rows, runs]
     ending.offer(Region(select(counts[0] <= 1, math.prod(counts), 0)))
@@ -73,7 +74,7 @@ def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
         pixels.point_at(image, row * down, left * across, row_step)
         with f.loop(first, f.minimum(first + frame.size(share), frame.size(channels)), count) as c:
             lanes = ending.lanes(channels, c)
-            with f.when(is_large):
+            with f.when(is_large & (c % (LINE // 4)).equals(0)):
                 fetch_next_run(((image * frame.size(rows) + row) * frame.size(columns) + left), c)
             filters = frame.pointer(node.filters).at(c * (height * group * width))
             for outputs in _RUNS:

@@ -49,8 +49,8 @@ class Grid:
         rows, unit = frame.units(self._rows), size(self._unit)
         count, most = rows.end - rows.start, size(self._block_units)
         units = (count + unit - 1) // unit
-        blocks = f.select(rows.is_stage, (units + most - 1) // most, size(self._blocks))
-        shares = f.select(rows.is_stage, 1, size(self._shares))
+        blocks = f.select(frame.is_stage, (units + most - 1) // most, size(self._blocks))
+        shares = f.select(frame.is_stage, 1, size(self._shares))
         with frame.tasks([blocks, shares], rows) as (block, share):
             first, last = (rows.start + (block + k) * units // blocks * unit for k in (0, 1))
             start, end = ((share + k) * size(self._panels) // shares for k in (0, 1))

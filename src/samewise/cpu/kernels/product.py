@@ -1,7 +1,7 @@
 """The kernel of `Product`: matrix products, and convolutions without a copy of their input.
 
-A task is a block of rows times one panel of columns. A table holds where each row starts for each tap, or a run of
-zeros where the tap is outside the image. The sums of a tile go through the first-level cache to the epilogue.
+A task is a block of rows times one panel of columns. A light epilogue takes the sums of a whole tile from their
+registers. Otherwise they go to it through the first-level cache.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ import math
 from collections.abc import Iterator
 
 from samewise.codegen.builder import Register
-from samewise.codegen.emitter import Emitter, Lanes
+from samewise.codegen.emitter import Emitter
 from samewise.codegen.instructions import cast, kind_of
 from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
 from samewise.cpu.kernels.epilogues import TileEpilogue
+from samewise.cpu.kernels.row_table import RowTable
 from samewise.cpu.kernels.tiles import (
     LOW_TILE,
     WEIGHT_BYTES_PER_CYCLE,
@@ -29,7 +30,6 @@ from samewise.cpu.kernels.tiles import (
 )
 from samewise.ir.dtypes import FLOAT32
 from samewise.ir.expr import Expr, lowest, variable
-from samewise.ir.layout import as_one_axis, linear_in
 from samewise.ir.scalars import clamp, equal, maximum, select
 from samewise.ir.tiled import Product
 
@@ -54,11 +54,8 @@ class _Generator:
         self.depth = node.depth.extent if isinstance(node.depth, Expr) else 1
         self.panels = (node.column.extent + self.width - 1) // self.width
         # One row is still a variable, so that a vector of rows can be made of it.
-        self.row, self.tap = variable(maximum(self.rows, 2) if self.rows == 1 else self.rows), variable(self.taps)
-        left = frame.flattened(node.left)
-        start, self.stride, _ = linear_in(left.args[1], node.depth)
-        terms = as_one_axis(node.taps, self.tap, as_one_axis(node.rows, self.row, [start, left.args[0]]))
-        self.source, (self.start, self.inside) = left.detail, terms
+        self.row = variable(2 if self.rows == 1 else self.rows)
+        self.table = RowTable(self.emit, node, self.row)
         self.epilogue = TileEpilogue(self.emit, node, self.row, self.width)
         self.epilogue.offer_rows()
         self.kind, self.itemsize = kind_of(node.panels.dtype), node.panels.dtype.itemsize
@@ -75,73 +72,55 @@ class _Generator:
         self.is_split = (self.depth_step < self.depth) | (self.tap_step < self.taps)
         # Weights that stay in cache are run past a few rows. Others are read once for as many rows as can be.
         weights = self.panels * self.taps * self.depth * self.width * self.itemsize
+        weights *= 1 if self.table.group_stride is None else self.batches
         tiles = (self.rows + height - 1) // height
         shared = tiles * self.panels * self.batches // (THREADS * select(weights <= cache // 2, _TASKS_PER_THREAD, 2))
         limit = select(weights <= cache // 2, 8, clamp(cache // (4 * height * maximum(self.depth, 1)), 24, 48))
         self.block = even_part(tiles, clamp(shared, 1, limit)) * height
 
     def kernel(self) -> Kernel:
-        frame, f, node = self.frame, self.f, self.node
-        blocks = (self.rows + self.block - 1) // self.block
-        # The table is written a vector at a time, and so is longer than a block.
-        self.table_stride = frame.size(self.block + 8)
-        self.table = frame.scratch((self.block + 8) * self.taps * 8)
+        frame, f, node, group_stride = self.frame, self.f, self.node, self.table.group_stride
+        blocks, members = (self.rows + self.block - 1) // self.block, [each.extent for each in node.batch]
+        # Which rows the table holds.
+        filled = frame.memory()
+        self.table.allocate(self.block)
         self.sums = frame.scratch(select(self.is_split, self.block, self.height) * self.width * 4)
-        if self.inside is not True:
-            self.zeros = frame.scratch((self.depth + self.lanes) * 4)
-            with f.loop(0, frame.size(self.depth), self.lanes) as k:
-                f.store(f.constant(0.0, "float", self.lanes), self.zeros.at(k))
-        counts = [*(each.extent for each in node.batch), blocks, self.panels]
         self.is_large = outgrows_caches(frame, node.output)
-        has_table = f.variable(0, "i1")
         rows, most = frame.units(self.rows), frame.size(self.block)
-        with (
-            frame.tasks([*counts[:-2], (rows.end - rows.start + most - 1) // most, self.panels], rows) as (
-                *batch,
-                block,
-                panel,
-            ),
-            self.emit.scope(dict(zip(node.batch, batch, strict=True))),
-        ):
-            first = rows.start + block * most
-            count = f.minimum(most, rows.end - first)
-            with f.when(panel.equals(0) | ~has_table.get()):
-                self._fill_table(first, count)
-                has_table.set(1)
-            number = f.constant(0)
-            for each, index in zip(node.batch, batch, strict=True):
-                number = number * frame.size(each.extent) + index
-            if node.choice != 0:
-                number = self.emit(frame.flattened(node.choice))
-            size = frame.size(self.taps * self.depth * self.width)
-            weights = frame.pointer(node.panels).at((number * frame.size(self.panels) + panel) * size, self.kind)
-            # Where threads share out the panels, a thread's last is followed by its first in the next kernel.
-            # That kernel's weights lie after ours, and are often as large.
-            run = frame.size(select(equal(blocks * self.batches, 1), maximum(self.panels // THREADS, 1), self.panels))
-            skipped = f.select(((panel + 1) % run).equals(0), frame.size(self.panels) - run, 0)
-            self._block(first, count, panel, weights, skipped * size)
+        # The place of the blocks among the loops.
+        position = len(members) if group_stride is None else 0
+        counts = [*members[:position], (rows.end - rows.start + most - 1) // most, *members[position:], self.panels]
+        with frame.tasks(counts, rows) as (*batch, panel):
+            first = rows.start + batch.pop(position) * most
+            count, number = f.minimum(most, rows.end - first), f.constant(0)
+            for extent, index in zip(members, batch, strict=True):
+                number = number * frame.size(extent) + index
+            with self.emit.scope(dict(zip(node.batch, batch, strict=True))):
+                key = first + number * frame.size(self.rows) if position else first
+                with f.when(~filled.get().equals(key)):
+                    self.table.fill(first, count)
+                    filled.set(key)
+                self.skipped = f.constant(0) if group_stride is None else number * frame.size(group_stride)
+                if node.choice != 0:
+                    number = self.emit(frame.flattened(node.choice))
+                size = frame.size(self.taps * self.depth * self.width)
+                weights = frame.pointer(node.panels).at((number * frame.size(self.panels) + panel) * size, self.kind)
+                # Where threads share out the panels, a thread's last is followed by its first in the next kernel.
+                # That kernel's weights lie after ours, and are often as large.
+                is_by_panels = equal(blocks * self.batches, 1)
+                run = frame.size(select(is_by_panels, maximum(self.panels // THREADS, 1), self.panels))
+                leap = f.select(((panel + 1) % run).equals(0), frame.size(self.panels) - run, 0)
+                self._block(first, count, panel, weights, leap * size)
         steps = self.batches * self.rows * self.taps * self.depth
         cycles = (steps + 8 * self.batches * self.rows) * self.panels * node.tile.vectors
         cycles += node.panels.size * self.itemsize // WEIGHT_BYTES_PER_CYCLE
-        return frame.finish("product", node, math.prod(counts), cycles, 2 * steps * node.column.extent)
-
-    def _fill_table(self, first: Register, count: Register) -> None:
-        frame, f, emit = self.frame, self.f, self.emit
-        with f.loop(0, count, 8) as k, emit.scope(lanes=Lanes(self.row, first + k, 8)):
-            emit.hoist([self.start, self.inside], loads=False)
-            with f.loop(0, frame.size(self.taps)) as tap, emit.scope({self.tap: tap}):
-                pointers = frame.pointer(self.source).at(f.like(emit.index(self.start), "i64", 8))
-                if self.inside is not True:
-                    pointers = f.select(emit(self.inside), pointers, self.zeros)
-                f.store(pointers, self.table.at(tap * self.table_stride + k, "ptr"))
-        # The rows that fill up the last tile repeat the last real one.
-        with f.loop(0, frame.size(self.taps)) as tap:
-            end = self.table.at(tap * self.table_stride + count, "ptr")
-            f.store(f.like(f.load(end.at(-1, "ptr"), "ptr"), "ptr", 8), end)
+        return frame.finish(
+            "product", node, self.batches * blocks * self.panels, cycles, 2 * steps * node.column.extent
+        )
 
     def _block(self, first: Register, count: Register, panel: Register, weights: Register, leap: Register) -> None:
         frame, f = self.frame, self.f
-        taps, depth = frame.size(self.taps), frame.size(self.depth)
+        taps, depth, all_columns = map(frame.size, (self.taps, self.depth, self.node.column.extent))
         tap_step, depth_step = frame.size(self.tap_step), frame.size(self.depth_step)
         tiles = (count + (self.height - 1)) // self.height
         # It does not depend on the tile, so that no sum depends on how the rows are cut up.
@@ -152,21 +131,24 @@ class _Generator:
             is_last = tap_end.equals(taps) & k_end.equals(depth)
             following = weights.at(((tap_end - 1) * depth + k_end) * self.width + f.select(is_last, leap, 0), self.kind)
             prefetch = Prefetch(following, tiles, self.itemsize * self.width * self.unrolled)
-            steps = Steps(k, k_end, self.unrolled, prefetch, is_streamed)
+            steps = Steps(k + self.skipped, k_end + self.skipped, self.unrolled, prefetch, is_streamed)
             wide = self._widened(weights, tap * depth + k, (tap_end - 1) * depth + k_end, count)
             with f.loop(0, count, self.height) as row:
-                kept, left = self.sums.at(row * spacing), panel * self.width
+                kept, left, stored = self.sums.at(row * spacing), panel * self.width, f.label()
 
                 def tile(columns: int | None, height: int) -> None:
                     source, dtype = (weights, self.node.panels.dtype) if height == self.heights[0] else (wide, FLOAT32)
                     sums = Accumulators(f, height, self.node.tile.vectors, self.lanes, columns, dtype)
                     with f.loop(tap, tap_end) as t:
-                        entries = self.table.at(t * self.table_stride + row, "ptr")
-                        starts = [f.load(entries.at(i, "ptr"), "ptr") for i in range(height)]
-                        own = source.at(t * depth * self.width, sums.kind)
-                        sums.add_products(starts, frame.size(self.stride), own, steps)
+                        own = source.at((t * depth - self.skipped) * self.width, sums.kind)
+                        sums.add_products(self.table.starts(t, row, height), frame.size(self.table.stride), own, steps)
                     with f.when((tap | k) > 0):
                         sums.add(kept, self.width)
+                    if height == self.height and self.epilogue.is_light:
+                        is_whole = (count - row >= height) & (left + sum(sums.widths) <= all_columns)
+                        with f.when(is_last & is_whole):
+                            self.epilogue.store_registers(sums, first + row, left)
+                            f.jump(stored)
                     sums.store(kept, self.width)
 
                 with f.when(is_last & self.is_large):
@@ -175,6 +157,7 @@ class _Generator:
                     by_height(f, count - row, self.heights, functools.partial(tile, columns))
                 with f.when(is_last):
                     self.epilogue.store(kept, first + row, f.minimum(count - row, self.height), left)
+                f.place(stored)
 
     def _widened(self, weights: Register, start: Register, end: Register, count: Register) -> Register:
         """A panel in float32, of which the steps from `start` to `end` can be read.

@@ -54,7 +54,7 @@ class _Generator:
         # A byte for each square of the block.
         self.is_even = frame.scratch(whole_tiles)
         self.pixels, self.ending = Pixels(frame, node, self.span, self.span), Ending(frame, node)
-        self.ending.offer(Region(self.squares, node.side, counts_tasks=False))
+        self.ending.offer(Region(self.squares, node.side))
 
     def _transformed_rows(self) -> Term:
         return self.whole_tiles

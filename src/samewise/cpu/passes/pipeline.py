@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 from samewise.codegen.targets import Target
 from samewise.cpu.passes.choose_kernels import choose_kernels
+from samewise.cpu.passes.fuse_scales import fuse_scales
 from samewise.cpu.passes.settle_formats import settle_formats
+from samewise.cpu.passes.split_pools import split_pools
 from samewise.ir.graph import Graph
 from samewise.passes import run_passes
 from samewise.passes.block_reductions import block_reductions
@@ -37,8 +39,10 @@ def optimise(graph: Graph, target: Target, inspect: Callable[[str, Graph], None]
         "choose_sorts": choose_sorts,
         "block_reductions": functools.partial(block_reductions, vector_bits=32 * target.lanes),
         "share_totals": share_totals,
+        "split_pools": split_pools,
         "settle_formats": functools.partial(settle_formats, target=target),
         "choose_kernels": functools.partial(choose_kernels, target=target),
+        "fuse_scales": fuse_scales,
         "fuse_scans": fuse_scans,
         "prune_again": prune,
         "update_in_place": update_in_place,
