@@ -58,7 +58,8 @@ def compete(pipe: Connection, entry: Entry, workload_file: Path, folder: Path) -
 
         durations: list[float] = []
         while pipe.recv():
-            durations += _turn(run)
+            durations += (turn := _turn(run))
+            entry = dataclasses.replace(entry, turns=[*entry.turns, statistics.median(turn)])
             running = max(0, memory.peak_bytes() - baseline)
             seconds, peak = statistics.median(durations), max(running, entry.peak_bytes)
             pipe.send(dataclasses.replace(entry, seconds=seconds, running_bytes=running, peak_bytes=peak))

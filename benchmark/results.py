@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +21,7 @@ class Entry:
     threads: int
     failure: str = ""
     seconds: float = 0
+    turns: Sequence[float] = ()  # The median of each.
     first_result_seconds: float = 0
     peak_bytes: int = 0
     running_bytes: int = 0
@@ -44,6 +47,15 @@ class Race:
     def fastest_peer(self) -> Entry | None:
         peers = [entry for entry in self.entries if entry.placed and not entry.is_ours]
         return min(peers, key=lambda entry: entry.seconds, default=None)
+
+
+def is_level(a: Entry, b: Entry) -> bool:
+    """Whether their difference is within the noise: each is ahead in some of the middle half of the turns."""
+    ratios = [ours / theirs for ours, theirs in zip(a.turns, b.turns, strict=True)]
+    if len(ratios) < 2:
+        return False
+    low, _, high = statistics.quantiles(ratios)
+    return low <= 1 <= high
 
 
 @dataclass(frozen=True)

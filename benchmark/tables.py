@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from benchmark.results import Entry, Race, Results
+from benchmark import workloads
+from benchmark.results import Entry, Race, Results, is_level
 
 
 def conditions(results: Results) -> str:
@@ -52,10 +53,20 @@ def summary(results: Results) -> str:
     rows = []
     for race in results.races:
         seconds = {entry.engine: entry.seconds for entry in race.entries if entry.placed}
-        peer = race.fastest_peer
-        lead = f"{peer.seconds / seconds['samewise']:.2f}x" if peer and "samewise" in seconds else ""
-        rows.append([race.workload, *(duration(seconds[name]) if name in seconds else "" for name in engines), lead])
-    return markdown(["Workload", *engines, "Lead"], rows)
+        model, size = workloads.parse(race.workload)
+        times = (duration(seconds[name]) if name in seconds else "" for name in engines)
+        rows.append([model, "x".join(map(str, size)), *times, _lead(race)])
+    return markdown(["Workload", "Input", *engines, "Lead"], rows, text_columns=2)
+
+
+def _lead(race: Race) -> str:
+    ours, peer = (
+        next((each for each in race.entries if each.placed and each.engine == "samewise"), None),
+        race.fastest_peer,
+    )
+    if ours is None or peer is None:
+        return ""
+    return f"{peer.seconds / ours.seconds:.2f}x" + (", level" if is_level(ours, peer) else "")
 
 
 def failures(races: Iterable[Race]) -> list[str]:

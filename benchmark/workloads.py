@@ -15,7 +15,7 @@ from benchmark import models, pretrained
 
 STANDARD = ("effnetv2", "mobilenetv3", "resnet50", "unet", "bert", "minilm", "forest")
 EXTRA = (
-    *("convnext", "resnext", "vit", "resnet50@16x224x224", "mobilenetv3@16x224x224"),
+    *("convnext", "resnext", "regnet", "vit", "vit@4x224x224", "resnet50@16x224x224", "mobilenetv3@16x224x224"),
     *("effnetv2@1x384x512", "resnet50@1x97x161", "bert@1x384", "minilm@16x64"),
 )
 
@@ -64,6 +64,7 @@ _RECIPES = {
     "forest": _Recipe(models.Forest, _rows, (10_000,), (50,)),
     "convnext": _Recipe(lambda: models.classifier("convnext_tiny")),
     "resnext": _Recipe(lambda: models.classifier("resnext50_32x4d")),
+    "regnet": _Recipe(lambda: models.classifier("regnety_008")),
     # Its table of positions fixes the size of the image, so only the batch can differ.
     "vit": _Recipe(lambda: models.classifier("vit_small_patch16_224"), other_size=(2, 224, 224)),
     "attention": _Recipe(models.SelfAttention, _heads, (8192,), (100,)),
