@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from benchmark import models
 from inspecting import plan_of, program_of, shaped
+from sameness import assert_same_as_eager
 
 
 @pytest.fixture(scope="module")
@@ -56,3 +57,12 @@ def test_weights_are_held_once():
 def test_a_large_batch_needs_memory_for_its_first_layers_only_a_slice_at_a_time(resnet):
     one, many = (plan_of(resnet, shaped(count, 3, 224, 224), threads=2) for count in (1, 16))
     assert many[1].arena <= 6 * largest_live_set(*one)
+
+
+def test_temporaries_are_right_whether_or_not_a_new_size_changes_them():
+    def model(x, y):
+        scores = (x @ x.T).softmax(1)
+        return (scores @ scores).softmax(0) + y.amax()
+
+    sizes = [(5, 3), (5, 4), (40, 4), (40, 9), (5, 9), (5, 3)]
+    assert_same_as_eager(model, *((torch.randn(rows, 6), torch.randn(length)) for rows, length in sizes), variants=1)

@@ -21,6 +21,7 @@ from samewise.compiler.planner.format import (
     IS_SHARED,
     KERNELS,
     MOST_BYTES,
+    NONE,
     TABLES,
     Head,
     Outcome,
@@ -46,6 +47,7 @@ def _prepare_function() -> Function:
     workspace, blueprint, kernels = f.parameters
     f.store(blueprint, workspace.at(TABLES, "i64"))
     f.store(kernels, workspace.at(KERNELS, "i64"))
+    Planning.within(f, workspace).area(Head.PLACED_AREA)[0] = NONE
     return f
 
 

@@ -114,6 +114,7 @@ class _Drafter:
             Head.BLOCK_AREA: len(tensors) * len(Block._fields),
             Head.ORDER_AREA: len(segment.temporaries),
             Head.TOP_AREA: len(launches),
+            Head.PLACED_AREA: 1 + len(segment.temporaries) * len(Block._fields),
             Head.RUN_AREA: (len(launches) // 2 + 1) * len(Run._fields),
             Head.CHAIN_AREA: len(launches) * len(Chain._fields),
             Head.WINDOW_AREA: len(launches) * len(Window._fields),

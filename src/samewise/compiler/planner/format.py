@@ -54,6 +54,7 @@ class Head(enum.IntEnum):
     BLOCK_AREA = enum.auto()
     ORDER_AREA = enum.auto()
     TOP_AREA = enum.auto()
+    PLACED_AREA = enum.auto()  # The end of the highest block of the latest plan, or `NONE`. Then its blocks.
     RUN_AREA = enum.auto()
     CHAIN_AREA = enum.auto()
     WINDOW_AREA = enum.auto()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from samewise.codegen.builder import Function, Register
 from samewise.codegen.words import Words
-from samewise.compiler.planner.format import ARENA_BYTES, MOST_BYTES, Head, Planning
+from samewise.compiler.planner.format import ARENA_BYTES, MOST_BYTES, NONE, Block, Head, Planning, Rows
 from samewise.system.memory import LINE
 
 
@@ -17,6 +17,10 @@ def place_function() -> Function:
     """
     p = Planning("place")
     f, count, tops = p.function, p.blueprint[Head.TEMPORARIES], p.area(Head.TOP_AREA)
+    latest = p.area(Head.PLACED_AREA)
+    placed = Rows(latest.after(1), Block)
+    _reuse(p, latest, placed)
+    latest[0] = NONE
     bottom = whole_lines(p.blueprint[Head.FLAGS])
     with f.loop(0, p.count(Head.LAUNCHES)) as k:
         tops[k] = bottom
@@ -38,13 +42,29 @@ def place_function() -> Function:
             f.leave(end)
         p.blocks.update(number, offset=offset)
         p.values[p.tensors[number].offset] = offset
+        placed[number] = block._replace(offset=offset)
         _insert(order, k, number, lambda other: p.blocks[other].offset > offset)
         with f.loop(block.first_use, block.last_use + 1) as launch:
             tops[launch] = f.maximum(tops[launch], end)
         total.set(f.maximum(total.get(), end))
-    p.workspace[ARENA_BYTES] = total.get()
+    p.workspace[ARENA_BYTES] = latest[0] = total.get()
     f.leave(total.get())
     return f
+
+
+def _reuse(p: Planning, latest: Words, placed: Rows[Block]) -> None:
+    """Leaves with the latest plan's places if that had the same blocks, as the steps of decoding mostly do."""
+    f, differs = p.function, p.function.label()
+    f.jump(differs, latest[0].equals(NONE))
+    with f.loop(0, p.blueprint[Head.TEMPORARIES]) as k:
+        new, old = p.blocks[k], placed[k]
+        is_as_long = new.first_use.equals(old.first_use) & new.last_use.equals(old.last_use)
+        f.jump(differs, ~(is_as_long & new.size.equals(old.size)))
+        p.blocks.update(k, offset=old.offset)
+        p.values[p.tensors[k].offset] = old.offset
+    p.workspace[ARENA_BYTES] = latest[0]
+    f.leave(latest[0])
+    f.place(differs)
 
 
 def whole_lines(size: Register) -> Register:
