@@ -3,7 +3,7 @@
 python -m benchmark.operators [PATTERN...] [--slice N] [--elements N] [--worst N]
 
 An entry's call is one of PyTorch's own samples, grown until its largest tensor has about a million elements. A time is
-the least CPU time of several calls.
+the least CPU time of several calls, and includes the fixed cost of a call.
 """
 
 from __future__ import annotations
@@ -33,6 +33,10 @@ _TABLE = Path(__file__).parents[1] / "docs" / "operators.md"
 _SLOWER = 1.25
 # What eager does sooner is a view, and no work. What takes longer is large enough, whatever its tensors are.
 _LEAST_SECONDS, _MOST_SECONDS = 20e-6, 10e-3
+# What a call costs besides its kernels, once a million elements have driven its Python out of the caches.
+_CALL_SECONDS = 40e-6
+# A busy machine slows either side for many calls in a row, so the two take turns while this time lasts.
+_MOST_TURNS, _SECONDS_OF_TURNS = 8, 0.15
 _SAMPLES_TRIED = 8
 
 
@@ -49,7 +53,7 @@ class Timing(NamedTuple):
 
 def _seconds(function: Callable[..., Any], call: Call, calls: int = 3) -> float:
     times: list[float] = []
-    while len(times) < calls or (calls > 1 and sum(times) < 0.01):
+    while len(times) < calls or (calls > 1 and sum(times) < 0.005):
         start = time.process_time()
         function(*call.args, **call.kwargs)
         times.append(time.process_time() - start)
@@ -112,7 +116,10 @@ def _timing(entry: str, elements: int) -> Timing | None:
         compiled = samewise.compile(function, call.args, example_kwargs=call.kwargs or None, fallback=False, threads=1)
     except samewise.CompileError:
         return None
-    turns = [(_seconds(compiled, call), _seconds(function, call)) for _ in range(2)]
+    turns: list[tuple[float, float]] = []
+    start = time.process_time()
+    while not turns or (len(turns) < _MOST_TURNS and time.process_time() - start < _SECONDS_OF_TURNS):
+        turns.append((_seconds(compiled, call), _seconds(function, call)))
     return Timing(entry, call, *map(min, zip(*turns, strict=True)))
 
 
@@ -125,12 +132,14 @@ def measure(names: list[str], elements: int, worst: int) -> str:
     if not timings:
         return "None of these entries has a large call that does any work."
     slower, middle = sum(each.ratio > _SLOWER for each in timings), timings[len(timings) // 2].ratio
+    by_call = sum(each.ours - _CALL_SECONDS <= _SLOWER * each.eager < each.ours for each in timings)
     rows = [
         [f"`{t.entry}`", f"`{str(t.call).partition(': ')[2]}`", duration(t.ours), duration(t.eager), f"{t.ratio:.2f}"]
         for t in timings[:worst]
     ]
     summary = (
         f"Of {len(timings)} entries, {slower} take over {_SLOWER} times as long as eager. The median is {middle:.2f}.\n"
+        f"{by_call} of those are over by no more than the fixed cost of a call, {duration(_CALL_SECONDS)}.\n"
         f"{len(names) - len(timings)} more are not timed: they are views, or have no large call that compiles."
     )
     return f"{summary}\n\n{markdown(['Entry', 'Call', 'samewise', 'Eager', 'Ratio'], rows, text_columns=2)}"

@@ -12,6 +12,7 @@ UNITS = {
     **dict.fromkeys(["exp", "log", "tanh", "erf", "sin", "cos", "exp2", "expm1", "log2", "log10", "log1p"], 3),
     **dict.fromkeys(["atanh", "atan", "asin", "acos"], 3),
     **dict.fromkeys(["tan", "erfc"], 5),
+    "lgamma": 1,
 }
 
 
@@ -44,7 +45,7 @@ def test_an_angle_is_good_to_a_few_roundings(target):
 
 
 @pytest.mark.parametrize("target", runnable_targets())
-@pytest.mark.parametrize("name", ["exp", "expm1", "tanh", "log", "log1p"])
+@pytest.mark.parametrize("name", ["exp", "expm1", "tanh", "log", "log1p", "sin", "cos", "tan"])
 def test_float64_is_within_a_few_roundings_of_eager(name, target):
     function = getattr(torch, name)
     every_exponent = (torch.arange(-(2**17), 2**17) * (2**46 - 9973)).view(torch.float64)
@@ -72,6 +73,17 @@ def test_remainders_are_exact_and_hypotenuses_good_to_a_rounding(target):
     exact = a.double().fmod(b.double()).float()
     torch.testing.assert_close(rest, exact, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(length, a.double().hypot(b.double()).float(), rtol=2e-7, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+def test_powers_are_good_to_a_rounding_and_exact_where_they_can_be(target):
+    ends = torch.tensor([0.0, 1e-45, 0.5, 1.0, 2.0, 3.0, 10.0, 2.0**24 + 2, 3e38, math.inf, math.nan])
+    spread = torch.randn(100_000, 2) * torch.randn(100_000, 2).exp()
+    a, b = torch.cat([torch.cartesian_prod(*[torch.cat([ends, -ends])] * 2), spread]).T.contiguous()
+    got, exact = samewise.compile(torch.pow, (a, b), fallback=False, target=target)(a, b), a.double() ** b.double()
+    torch.testing.assert_close(got, exact.float(), rtol=1.2e-7, atol=0, equal_nan=True)
+    is_held = exact == exact.float()
+    assert torch.equal(got[is_held].view(torch.int32), exact[is_held].float().view(torch.int32))
 
 
 def test_gelu_is_good_to_the_rounding_of_its_argument():

@@ -131,3 +131,79 @@ def test_a_large_concatenation_is_cut_at_borders_that_vary(axis):
     calls = [[torch.randn(n, 120).movedim(0, axis).contiguous() for n in lengths] for lengths in sizes]
     assert kinds_of_kernels(model, *calls[0]) == ["loops"] * 3
     assert_same_as_eager(model, *calls, variants=1)
+
+
+def test_short_rows_share_a_task_and_end_in_a_vector_that_overlaps():
+    def model(x):
+        return x[:, None] * x, F.pad(x, (2, 3, 1, 0), value=0.5), x.diag_embed(-1), x[:, 1:].softmax(1)
+
+    calls = [(torch.randn(shape),) for shape in ((40, 21), (3, 7), (1, 8), (50, 17), (2, 2051), (0, 9), (4, 0))]
+    weight = torch.randn(21)
+    (kernel,) = kernels_of(lambda x: x[:, None] * weight, torch.randn(40), target="avx2")
+    assert "masked" not in kernel.text
+    assert_same_as_eager(model, *calls, variants=1, threads=3)
+
+
+def test_narrow_results_fill_whole_registers():
+    calls = [(torch.randn(n) * 9,) for n in (5000, 31, 33, 2048 + 7, 1)]
+    assert_same_as_eager(lambda x: (x > 0, x.to(torch.int16)), *calls, variants=1, threads=3)
+
+
+def test_an_axis_that_joins_two_is_walked_as_two():
+    def model(x):
+        return x.transpose(0, 1).flatten(1) + 1
+
+    calls = [(torch.randn(shape),) for shape in ((3, 4, 21), (5, 2, 1), (1, 3, 9), (2, 2, 0), (0, 2, 3))]
+    assert all("gather" not in kernel.text for kernel in kernels_of(model, *calls[0], target="avx2"))
+    assert_same_as_eager(model, *calls, variants=1)
+    assert_same_as_eager(lambda x: torch.kron(x[:, 0], x[:, 1]), *calls[:4], variants=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_gathered_lines_are_interleaved(dtype):
+    def model(x):
+        return torch.view_as_real(torch.complex(x, x * 2).mT.contiguous())
+
+    calls = [(torch.randn(shape, dtype=dtype),) for shape in ((2000, 9), (3, 2), (513, 1))]
+    assert "transpose" in kinds_of_kernels(model, *calls[0])
+    assert_same_as_eager(model, *calls, variants=1)
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+def test_a_resize_computes_the_positions_of_a_row_once(channels):
+    def model(x):
+        return F.interpolate(x, scale_factor=2.5, mode="bilinear")
+
+    calls = [(torch.randn(n, channels, h, w),) for n, h, w in ((1, 24, 20), (2, 1, 1), (1, 3, 13))]
+    assert any(".table" in kernel.node.output.name for kernel in kernels_of(model, *calls[0], target="avx2"))
+    assert_same_as_eager(model, *calls, variants=1)
+
+
+def test_colours_share_the_places_that_they_are_sampled_at():
+    def model(x, grid):
+        return F.grid_sample(x, grid, align_corners=False)
+
+    sizes = (3, 9, 20), (5, 1, 1), (1, 4, 9), (0, 3, 3)
+    calls = [(torch.randn(2, c, h, w), torch.randn(2, w, h + 8, 2)) for c, h, w in sizes]
+    assert_same_as_eager(model, *calls, variants=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "kind"),
+    [
+        ({"stride": 2, "padding": 1}, torch.float64, "blocked"),
+        ({"dilation": 3, "padding": 2}, torch.float32, "product"),
+    ],
+)
+def test_transposed_convolutions_of_other_kinds_are_tiled(options, dtype, kind):
+    model = nn.ConvTranspose2d(8, 6, 3, **options).to(dtype)
+    calls = [(torch.randn(n, 8, h, w, dtype=dtype),) for n, h, w in ((1, 5, 9), (2, 1, 1), (0, 2, 2), (1, 4, 4))]
+    calls[-1][0][0, 0, 1, 1] = torch.inf
+    assert kind in kinds_of_kernels(model, *calls[0])
+    assert_same_as_eager(model, *calls, variants=1)
+
+
+@pytest.mark.parametrize("kept", [3, 40])
+def test_the_largest_few_are_found_wherever_they_lie_in_a_row(kept):
+    rows = torch.stack([torch.arange(300.0), torch.arange(300.0).flip(0), torch.randperm(300).float()])
+    assert_same_as_eager(lambda x: x.topk(kept), *((rows[:, :n].clone(),) for n in (300, 40, 56, 97)), variants=1)

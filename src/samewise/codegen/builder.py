@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,12 @@ BYTES = {"i1": 1, "i8": 1, "i16": 2, "i32": 4, "i64": 8, "half": 2, "float": 4, 
 _MANGLED = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}
 # Without the width, LLVM splits 512-bit vectors in two.
 _WHOLE_VECTORS = '"min-legal-vector-width"="512"'
+_REGISTER = re.compile(r"%r\d+")
+# The instructions on indices and masks, which cannot trap and do not touch memory.
+_PURE = re.compile(
+    r"(add|sub|mul|and|or|xor|icmp|select|trunc|sext|zext|getelementptr|insertelement|shufflevector) "
+    r"|call i64 @llvm\.sm(in|ax)\."
+)
 
 Operand: TypeAlias = "Register | int | float"
 
@@ -162,6 +169,21 @@ class Function:
         lines, self._lines = self._lines, self._entry
         yield
         self._lines = lines
+
+    @contextlib.contextmanager
+    def hoisting(self) -> Iterator[None]:
+        """Moves to the start of the block what needs none of its values. LLVM's back end does so for few loops."""
+        start = len(self._lines)
+        yield
+        moved, kept, own = [], [], set[str]()
+        for line in self._lines[start:]:
+            name, _, instruction = line.partition(" = ")
+            if _PURE.match(instruction) and own.isdisjoint(_REGISTER.findall(instruction)):
+                moved.append(line)
+            else:
+                kept.append(line)
+                own.add(name)
+        self._lines[start:] = moved + kept
 
     def constant(self, value: float, kind: str = "i64", lanes: int = 1) -> Register:
         if kind in ("float", "double"):

@@ -1,7 +1,11 @@
-"""Exponentials and logarithms of whole vectors of float64, by their series, each good to about two roundings."""
+"""Exponentials and logarithms of whole vectors of float64, by their series, each good to about two roundings.
+
+The functions of float32 that would magnify its own roundings are made of them too.
+"""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -16,6 +20,9 @@ _LOG_2_HIGH, _LOG_2_LOW = 0.6931471803691238, 1.9082149292705877e-10
 # Adding this leaves a small number's nearest integer in the low bits of the sum.
 _ROUNDER = 1.5 * 2**52
 _ROOT_HALF = 0x3FE6A09E667F3BCD
+# Stirling's series, in 1 / x**2, which is good to 1e-14 from 7 on, and sin(pi * r) / (pi * r), in r**2, for |r| <= 1/2
+_STIRLING, _SHIFT = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12), 6
+_SINC = tuple((-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(9, -1, -1))
 
 
 def _reduced(x: Register, low: float) -> tuple[Register, Register]:
@@ -69,6 +76,31 @@ def _log1p(x: Register) -> Register:
     f, total = x.function, x + 1.0
     lost = f.select((total > 0.0) & (total < 2.0**53), (x - (total - 1.0)) / total, 0.0)
     return f.intrinsic("copysign", _log(total) + lost, x)
+
+
+def power_of_floats(base: Register, exponent: Register) -> Register:
+    f, size = base.function, base.function.intrinsic("fabs", base)
+    logarithm = _log(size.convert("fpext", "double")) * exponent.convert("fpext", "double")
+    is_one = (
+        exponent.equals(0.0) | base.equals(1.0) | (size.equals(1.0) & f.intrinsic("fabs", exponent).equals(math.inf))
+    )
+    value = f.select(is_one, 1.0, _exp(logarithm).convert("fptrunc", "float"))
+    is_whole, is_even = (f.intrinsic("rint", each).equals(each) for each in (exponent, exponent * 0.5))
+    value = f.select(is_whole & ~is_even, f.intrinsic("copysign", value, base), value)
+    return f.select(~is_whole & (base < 0.0) & (size < math.inf), math.nan, value)
+
+
+def lgamma_of_float(x: Register) -> Register:
+    """By Stirling's series a few steps further on, and by reflection for a negative `x`."""
+    f, is_negative = x.function, x < 0.0
+    size = f.intrinsic("fabs", x).convert("fpext", "double")
+    far, steps = size + float(_SHIFT), functools.reduce(Register.__mul__, (size + float(k) for k in range(1, _SHIFT)))
+    inverse, part = f.binary("fdiv", 1.0, far), f.intrinsic("fabs", size - f.intrinsic("rint", size))
+    series = f.fma(polynomial(inverse * inverse, _STIRLING), inverse, math.log(2 * math.pi) / 2)
+    steps = f.select(is_negative, steps / (polynomial(part * part, _SINC) * part), steps * size)
+    value = (f.fma(far - 0.5, _log(far), series - far) - _log(steps)).convert("fptrunc", "float")
+    value = f.select(x.equals(1.0) | x.equals(2.0), 0.0, f.select(is_negative, 0.0 - value, value))
+    return f.select(size.equals(math.inf), math.inf, value)
 
 
 FUNCTIONS: dict[str, Callable[[Register], Register]] = {

@@ -28,13 +28,16 @@ from samewise.ir.scalars import all_of, parts_of
 # A float32 sum takes this many terms in each lane before it is added to the total, which bounds its error.
 _SUM_BLOCK = 128
 _MOST_UNROLLED = 4
+# No lane is this far from its origin.
+_FAR = 1 << 30
 
 
 @dataclass(frozen=True)
 class Lanes:
     """`variable` is `first`, `first + 1` and so on, in the lanes that `active` leaves on.
 
-    If it `is_aligned`, `first` is known to be a multiple of `count`.
+    If it `is_aligned`, `first` is known to be a multiple of `count`. An `origin` stays the same for many vectors, all
+    of which are near it.
     """
 
     variable: Expr
@@ -42,6 +45,7 @@ class Lanes:
     count: int
     active: Register | None = None
     is_aligned: bool = False
+    origin: Register | None = None
 
 
 class Emitter:
@@ -150,17 +154,34 @@ class Emitter:
         return Lanes(along if isinstance(along, Expr) else variable(2), first, count, active)
 
     def sweep(
-        self, along: Expr, start: Operand, end: Operand, count: int, body: Callable[[], None], whole: bool = False
+        self,
+        along: Expr,
+        start: Operand,
+        end: Operand,
+        count: int,
+        body: Callable[[], None],
+        *,
+        may_repeat: bool = False,
+        is_short: bool = False,
     ) -> None:
         """Calls `body` in loops that cover a range with vectors: of `count` lanes while they fit, then masked.
-        `start` is a multiple of `count`, and `end` is one too if `whole`, or else the variable's extent.
+        `start` is a multiple of `count`, and `end` is one too, or else the variable's extent.
+
+        If `body` `may_repeat` an element, the last vector overlaps the one before it instead, since masks are slow on
+        most processors. If the range `is_short`, as a task's is, 32 bits count through it.
         """
-        f, narrow = self.f, min(count, self.frame.target.lanes)
+        f, narrow, is_whole = self.f, min(count, self.frame.target.lanes), along.extent % count == 0
         start, end = f.alike(start, end)
-        middle = end if whole or along.extent % count == 0 else end - (end - start) % count
+        origin, overlaps = start if is_short else None, may_repeat and not is_whole
+        if is_whole or (overlaps and lowest(along.extent) >= count):
+            middle = end
+        else:
+            middle = f.select(end >= count, end, start) if overlaps else end - (end - start) % count
         if highest(along.extent) >= count:
-            with f.loop(start, middle, count) as first, self.scope(lanes=Lanes(along, first, count, is_aligned=True)):
-                body()
+            with f.hoisting(), f.loop(start, middle, count) as step:
+                first = f.minimum(step, end - count) if overlaps else step
+                with self.scope(lanes=Lanes(along, first, count, None, not overlaps, origin)):
+                    body()
         if middle is not end:
             with f.loop(middle, end, narrow) as first:
                 active = None if along.extent % narrow == 0 else f.first_lanes(end - first, narrow)
@@ -184,6 +205,8 @@ class Emitter:
             value = self._reduce(node)
         elif node.op == "nonnegative" and (edge := self._edge(node.args[0])) is not None:
             value = edge
+        elif node.op == "zero" and (edge := self._edge(node.args[0])) and (other := self._edge(-node.args[0])):
+            value = edge & other
         elif node.op == "variable":
             raise AssertionError(f"{node} has no value here")
         else:
@@ -199,9 +222,14 @@ class Emitter:
         start, step, rest = linear_in(index, lanes.variable)
         if rest != 0 or step not in (1, -1) or (isinstance(start, Expr) and start.reads):
             return None
-        if step == 1:
-            return ~self.f.first_lanes(0 - self.index(start) - lanes.first, lanes.count)
-        return self.f.first_lanes(self.index(start) - lanes.first + 1, lanes.count)
+        return ~self._before(0 - self.index(start), lanes) if step == 1 else self._before(self.index(start) + 1, lanes)
+
+    def _before(self, end: Register, lanes: Lanes) -> Register:
+        f = self.f
+        if lanes.origin is None:
+            return f.first_lanes(end - lanes.first, lanes.count)
+        bound = f.minimum(f.maximum(end - lanes.origin, -_FAR), _FAR).resize("i32")
+        return f.sequence(range(lanes.count)) + (lanes.first - lanes.origin).resize("i32") < bound
 
     def _polynomial(self, node: Expr) -> Register:
         """The terms of outer loops come first, so that LLVM can hoist their sum."""

@@ -51,13 +51,13 @@ def apply(name: str, operands: Sequence[Register], has_scalef: bool) -> Register
     if name == "one_plus_decay":
         return apply("exp", [0.0 - x], has_scalef) + 1.0
     operands = f.alike(*operands)
+    if x.lanes > 1 and name in ("sin", "cos"):
+        return trigonometry.sine(x, int(name == "cos"), lambda: _by_libm(name, operands))
+    if x.lanes > 1 and name == "tan":
+        return apply("sin", operands, has_scalef) / apply("cos", operands, has_scalef)
     if x.kind == "float" and operands[0].lanes > 1:
-        if name in ("sin", "cos"):
-            return trigonometry.sine(x, int(name == "cos"), lambda: _by_libm(name, operands))
-        if name == "tan":
-            return apply("sin", operands, has_scalef) / apply("cos", operands, has_scalef)
-        if name in ("atan2", "hypot", "fmod"):
-            return {"atan2": trigonometry.angle, "hypot": _hypot, "fmod": _fmod}[name](*operands)
+        if name in _OF_TWO_VECTORS:
+            return _OF_TWO_VECTORS[name](*operands)
         if name in _OF_VECTORS:
             return _OF_VECTORS[name](x, has_scalef)
     if x.kind == "double" and x.lanes > 1 and name in doubles.FUNCTIONS:
@@ -283,9 +283,16 @@ _OF_VECTORS: dict[str, Callable[[Register, bool], Register]] = {
     "log1p": _log1p,
     "atanh": _atanh,
     "erfc": _erfc,
+    "lgamma": lambda x, _: doubles.lgamma_of_float(x),
     "atan": lambda x, _: trigonometry.angle(x, x.function.like(1.0, x.kind, x.lanes)),
     "asin": lambda x, _: trigonometry.angle(x, _other_side(x)),
     "acos": lambda x, _: trigonometry.angle(_other_side(x), x),
+}
+_OF_TWO_VECTORS: dict[str, Callable[[Register, Register], Register]] = {
+    "atan2": trigonometry.angle,
+    "hypot": _hypot,
+    "fmod": _fmod,
+    "pow": doubles.power_of_floats,
 }
 
 POLYNOMIALS = {

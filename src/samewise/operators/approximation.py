@@ -8,20 +8,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from samewise.ir.dtypes import FLOAT64, DType
 from samewise.ir.expr import Term
 from samewise.ir.scalars import fma
 
 _NODES = 48  # Even, so that no node lies in the middle of the interval, where a reference may be singular.
-_NEGLIGIBLE = 2e-15  # Of the largest coefficient. What lies under this is the rounding of the reference.
+# Of the largest coefficient. Under the first lies the rounding of the reference; float32 hides the second.
+_NEGLIGIBLE, _NEGLIGIBLE_IN_FLOAT32 = 2e-15, 2e-10
 
 
 @dataclass(frozen=True)
 class Interpolant:
-    """`reference` from `low` to `high`, to about 14 digits of its largest value there. It takes float64 terms."""
+    """`reference` from `low` to `high`, to about 14 digits of its largest value there. It takes float64 terms.
+
+    If it `serves` a narrower result, 9 digits do.
+    """
 
     reference: Callable[[float], float]
     low: float
     high: float
+    serves: DType = FLOAT64
 
     @functools.cached_property
     def _coefficients(self) -> list[float]:
@@ -29,7 +35,8 @@ class Interpolant:
         values = [self.reference(float(x)) for x in self.low + (self.high - self.low) * np.cos(angles / 2) ** 2]
         coefficients = np.cos(np.outer(np.arange(_NODES), angles)) @ np.array(values) * (2 / _NODES)
         coefficients[0] /= 2
-        significant = np.flatnonzero(abs(coefficients) > _NEGLIGIBLE * abs(coefficients).max())
+        negligible = _NEGLIGIBLE if self.serves is FLOAT64 else _NEGLIGIBLE_IN_FLOAT32
+        significant = np.flatnonzero(abs(coefficients) > negligible * abs(coefficients).max())
         return [float(each) for each in coefficients[: significant[-1] + 1]]
 
     def __call__(self, x: Term) -> Term:

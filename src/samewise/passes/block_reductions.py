@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 from samewise.ir.blocked import Blocked
 from samewise.ir.dtypes import BOOL, INDEX
-from samewise.ir.elements import Tensor, when
+from samewise.ir.elements import Tensor, reduce_over, when
 from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Term, axes
 from samewise.ir.graph import Compute, Graph, Node
@@ -52,15 +52,35 @@ class _Blocker:
             return self._without_pairs(node, totals)
         if (pair := self._pair(totals[0])) is None:
             return node
-        total, sources = totals[0], loads(totals[0])
         column, row = map(variables.index, pair)
+        total = self._with_plain_rows(node, totals[0], *pair)
+        sources = loads(total)
         width = 2 * self._vector_bits // max(total.dtype.bits, 32)
         packed = {
             each: self._packed(node, each, total, variables[column], width)
             for each in sources
             if variables[column] in each.variables
         }
-        return Blocked(node.output, _replaced(node.body, packed), row, column, width, origins=node.origins)
+        body = _replaced(node.body, {totals[0]: _replaced(total, packed)})
+        return Blocked(node.output, body, row, column, width, origins=node.origins)
+
+    def _with_plain_rows(self, node: Compute, total: Expr, column: Expr, row: Expr) -> Term:
+        """Copies the windows of a padded convolution, since a mask on each load would cost more than its products."""
+        (kind, depths), (term,) = total.detail, total.args
+        factor = next((each for each in term.args if term.op == "multiply" and column not in each.variables), None)
+        if factor is None or all(each.args[0] is True for each in loads(factor)):
+            return reduce_over(kind, tuple(sorted(depths, key=self._count)), term)
+        outer = [each for each in axes(node.output.shape) if each in factor.variables and each is not row]
+        variables = (*outer, *(each for each in depths if each in factor.variables), row)
+        windows = self._stored(f"{node.output.name}.windows", factor, variables)
+        self.nodes.append(Compute(*windows, origins=node.origins))
+        return _replaced(total, {factor: windows[0][variables]})
+
+    def _stored(self, name: str, value: Expr, variables: tuple[Expr, ...]) -> tuple[Tensor, Term]:
+        """A tensor with an axis for each of the variables of `value`, and its formula."""
+        shape = tuple(each.extent for each in variables)
+        tensor = Tensor(f"{name}{len(self.nodes)}", value.dtype, shape, value.low, value.high)
+        return tensor, substitute(value, dict(zip(variables, axes(shape), strict=True)))
 
     def _without_pairs(self, node: Compute, totals: list[Expr]) -> Compute:
         """Gives a node of its own to each deep one that was fused with other reductions, as for the nearest point."""
@@ -72,9 +92,7 @@ class _Blocker:
                 and self._pair(total)
             ):
                 variables = tuple(_in_order(total))
-                shape = tuple(each.extent for each in variables)
-                tensor = Tensor(f"{node.output.name}.pairs{len(self.nodes)}", total.dtype, shape, total.low, total.high)
-                body = substitute(total, dict(zip(variables, axes(shape), strict=True)))
+                tensor, body = self._stored(f"{node.output.name}.pairs", total, variables)
                 self.nodes.append(self.blocked(Compute(tensor, body, origins=node.origins)))
                 stored[total] = tensor[variables]
         return node.rewritten(lambda body: _replaced(body, stored)) if stored else node

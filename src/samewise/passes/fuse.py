@@ -141,7 +141,17 @@ def _pays(producer: Compute, consumers: list[Node], hint: Evaluator) -> bool:
         return False
     one_to_one = all(_is_shifted_variable(index) for index in use.args[1:])
     count = math.prod(_likely(each.extent, hint) for each in use.variables)
+    # A reduction that is read in windows or at computed places would lose the axis of its vectors or tiles.
+    is_in_window = not use.variables <= set(axes(consumer.outputs[0].shape))
+    if not one_to_one and any(is_in_window or _is_over_pairs(each) for each in reductions(body)):
+        return False
     return one_to_one or count <= 1.3 * math.prod(_likely(extent, hint) for extent in output.shape)
+
+
+def _is_over_pairs(total: Expr) -> bool:
+    """Whether several results share each operand, as in a product. A tile can use that only along plain axes."""
+    operands = loads(total)
+    return len(operands) > 1 and not any(total.variables <= each.variables for each in operands)
 
 
 def _feeds_rows(producer: Compute, consumers: list[Node]) -> bool:

@@ -18,6 +18,8 @@ from samewise.ir.rewriting import replace_loads, walk
 
 # Fewer channels do not fill a vector. The copy gathers each element once, and so pays from a few reads of each on.
 _FEWEST_CHANNELS, _FEWEST_READS = 16, 3
+# So short an axis of narrow elements is no better in the lanes than a computed place beside it.
+_MOST_COLOURS = 4
 # A count that comes from the data may be small in the example alone.
 _LEAST_SYMBOLIC_EXTENT = 4
 
@@ -52,6 +54,8 @@ def _worth_transposing(node: Node, orders: Orders, hint: Evaluator) -> list[tupl
         if tensor in node.outputs or len(indices) < 3:
             continue
         *outer, innermost = order_of(tensor, orders)
+        if hint(tensor.shape[innermost]) <= _MOST_COLOURS and tensor.dtype.bits < 32:
+            *outer, innermost = outer
         if not isinstance(place := indices[innermost], Expr) or not (place.reads or _is_resampled(place)):
             continue
         for axis in outer:

@@ -14,6 +14,7 @@ from samewise.ir.blocked import Blocked
 from samewise.ir.dtypes import FLOAT32
 from samewise.ir.elements import identity
 from samewise.ir.expr import Expr, axes, variable
+from samewise.ir.layout import merge_axes
 from samewise.ir.rewriting import reductions, substitute, walk
 from samewise.ir.scalars import clamp, maximum
 
@@ -36,9 +37,10 @@ class _Generator:
         self.outer = [each for each in indices if isinstance(each, Expr) and each not in (self.row, self.column)]
         self.body, self.address = frame.flattened(node.body), frame.address(node.output, indices)
         (self.total,) = reductions(self.body)
-        self.kind, self.depths = self.total.detail
+        self.kind, depths = self.total.detail
         self.panel, self.lane = variable(maximum((self.column.extent + width - 1) // width, 2)), variable(width)
-        self.term = substitute(self.total.args[0], {self.column: self.panel * width + self.lane})
+        term = substitute(self.total.args[0], {self.column: self.panel * width + self.lane})
+        self.depths, (self.term,) = merge_axes(depths, [term])
         steps = [each for each in walk([self.term], lambda each: each.reads) if each.op != "load"]
         self.operations = sum(10 if each.op in POLYNOMIALS else 1 for each in steps)
         # Two vectors for each row, beside the panel's two, a broadcast and one to work in.

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from samewise.codegen import maths
-from samewise.codegen.builder import Register
+from samewise.codegen.builder import Register, Variable
 from samewise.codegen.emitter import Emitter, Lanes
 from samewise.codegen.kernel import Context, Frame, Kernel
 from samewise.ir.decoding import AttentionPieces
 from samewise.ir.expr import Expr, Term, axes
+from samewise.ir.rewriting import loads
 
 _MOST_UNROLLED = 16
 
@@ -56,12 +57,14 @@ class _Generator:
         lanes, value = self.emit.lanes, self.f.like(self.emit(self.frame.flattened(formula)), "float", self.lanes)
         return value if lanes is None or lanes.active is None else self.f.select(lanes.active, value, 0.0)
 
-    def _each_vector(self, extent: Term) -> Iterator[Register]:
-        if isinstance(extent, int) and extent <= _MOST_UNROLLED * self.lanes:
-            yield from map(self.f.constant, range(0, extent, self.lanes))
+    def _along_depth(self, body: Callable[[], None]) -> None:
+        emit, depth = self.emit, self.node.depth
+        if not isinstance(depth.extent, int) or depth.extent > _MOST_UNROLLED * self.lanes:
+            emit.sweep(depth, 0, self.frame.size(depth.extent), self.lanes, body)
             return
-        with self.f.loop(0, self.frame.size(extent), self.lanes) as first:
-            yield first
+        for first in range(0, depth.extent, self.lanes):
+            with emit.scope(lanes=emit.vector_at(depth, self.f.constant(first))):
+                body()
 
     def _load_queries(self) -> None:
         f, emit, depth = self.f, self.emit, self.node.depth
@@ -82,16 +85,24 @@ class _Generator:
         f, emit, node, lanes = self.f, self.emit, self.node, self.lanes
         with f.loop(0, lanes) as k, emit.scope({node.position: first + f.minimum(k, count - 1)}):
             sums = [f.variable(0.0, "float", lanes) for _ in range(self.members)]
-            for d in self._each_vector(node.depth.extent):
-                with emit.scope(lanes=emit.vector_at(node.depth, d)):
-                    key = self._vector(node.key)
-                for member, total in enumerate(sums):
-                    total.set(f.fma(f.load(self._query(member).at(d), lanes=lanes), key, total.get()))
+            self._along_depth(functools.partial(self._add_products, sums))
             for member, total in enumerate(sums):
                 f.store(total.get(), self.squares.at((k + member * lanes) * lanes))
         with f.loop(0, self.members) as number:
             rows = [f.load(self.squares.at((number * lanes + k) * lanes), lanes=lanes) for k in range(lanes)]
             f.store(_sums_of(rows), self.scores.at(number * node.piece_length + offset))
+
+    def _add_products(self, sums: Sequence[Variable]) -> None:
+        assert self.emit.lanes is not None
+        key = self._vector(self.node.key)
+        # Two streams get more from memory than one, and the values of a piece fit the cache.
+        with self.emit.scope({self.node.channel: self.emit.lanes.first}):
+            for each in loads(self.frame.flattened(self.node.value)):
+                if not loads(each.args[1]):
+                    self.f.prefetch(self.emit.pointer(each.detail, each.args[1]))
+        for member, total in enumerate(sums):
+            query = self.f.load(self._query(member).at(self.emit.lanes.first), lanes=self.lanes)
+            total.set(self.f.fma(query, key, total.get()))
 
     def _weigh(self, scores: Register, start: Register, count: Register) -> None:
         """Turns one member's products into weights, and stores its last two slots."""
@@ -117,11 +128,15 @@ class _Generator:
     def _add_values(self, start: Register, count: Register) -> None:
         f, emit, node, lanes = self.f, self.emit, self.node, self.lanes
         channels, most = node.channel.extent, (self.frame.target.registers - 3) // (self.members + 1)
-        vectors = next(n for n in (8, 4, 2, 1) if n == 1 or (n <= most + 1 and channels % (n * lanes) == 0))
+        if not isinstance(channels, int):
+            # Each vector needs a register for its mask.
+            most = min(most, self.frame.target.registers // 4)
+        usual = self.frame.context.hint(channels)
+        vectors = next(n for n in (8, 4, 2, 1) if n == 1 or (n <= most + 1 and usual % (n * lanes) == 0))
         with f.loop(0, self.frame.size(channels), vectors * lanes) as first:
             columns = [emit.vector_at(node.channel, first + j * lanes) for j in range(vectors)]
             sums = [[f.variable(0.0, "float", lanes) for _ in columns] for _ in range(self.members)]
-            with f.loop(0, count) as k, emit.scope({node.position: start + k}):
+            with f.hoisting(), f.loop(0, count) as k, emit.scope({node.position: start + k}):
                 weights = [f.load(self.scores.at(k + member * node.piece_length)) for member in range(self.members)]
                 for j, column in enumerate(columns):
                     with emit.scope(lanes=column):

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from samewise.codegen.builder import Register
 from samewise.codegen.emitter import Emitter, Lanes
 from samewise.codegen.kernel import Context, Frame, Kernel, Region
-from samewise.codegen.vectorising import likely
+from samewise.codegen.maths import POLYNOMIALS
+from samewise.codegen.vectorising import likely, window_of
 from samewise.cpu.kernels.recurrence import recurrence_kernel
 from samewise.cpu.kernels.rows import steps_by_rows
 from samewise.cpu.kernels.transposing import transposing_kernel
 from samewise.ir import sizes
 from samewise.ir.bands import goes_by_rows
 from samewise.ir.bounds import never_negative
+from samewise.ir.dtypes import FLOAT64
 from samewise.ir.elements import Tensor, masked
 from samewise.ir.evaluation import Evaluator
-from samewise.ir.expr import Expr, Shape, Term, axes, variable, variables_of
+from samewise.ir.expr import Expr, Shape, Term, axes, variable, variables_of, varies
 from samewise.ir.graph import Compute, Concatenation, InPlace, Node, Piece, Update
 from samewise.ir.layout import linear_in, merge_axes, order_of, stride_along
 from samewise.ir.rewriting import loads, reductions, substitute, walk
+from samewise.ir.scalars import maximum
 
 # The elements of one task, where the innermost axis is long and each is cheap: enough to hide its set-up.
 _BLOCK = 2048
+# A row of fewer cycles than this shares a task with the rows after it.
+_TASK_CYCLES = 256
+# The instructions for each vector of a formula that is about as cheap as its store.
+_FEW_INSTRUCTIONS = 8
+# Planes that share this many operations are stored side by side, if they are as few as an image's colours.
+_FEWEST_SHARED, _MOST_COLOURS = 48, 4
 _MOST_PIECES = 64
 # From this many elements on, a kernel for each piece pays even where the borders differ from call to call.
 _LARGE = 1 << 15
@@ -76,11 +87,12 @@ def _fill_pieces(node: Node, output: Tensor, pieces: Iterable[Piece], context: C
         frame = Frame(context)
         ordered = [variables[k] for k in order_of(output, context.orders) if isinstance(variables[k], Expr)]
         merged, terms = merge_axes(ordered, [frame.address(output, indices), frame.flattened(piece)])
+        merged, terms = _without_division(merged, terms, context)
         if transposed := transposing_kernel(frame, node, output, merged, terms[0], terms[1]):
             kernels.append(transposed)
             continue
         nest = _Nest(frame, output, [*terms, True])
-        cycles = nest.emit(*_split_for_hoisting(merged, terms[1]))
+        cycles = nest.emit(*_split_for_hoisting(merged, terms[1], context.hint))
         if goes_by_rows(ordered, output, indices, context.orders) and _keeps_rows(nest.outermost, merged, ordered):
             frame.region = Region(nest.tasks)
         kernels.append(frame.finish("loops", node, nest.tasks, cycles))
@@ -128,12 +140,39 @@ def _spans(borders: Sequence[Term], extent: Term) -> bool:
     return rises and (borders[0], borders[-1]) == (0, extent)
 
 
-def _split_for_hoisting(variables: list[Expr], body: Term) -> tuple[list[Expr], list[Expr]]:
-    """The axes to make tasks of, and those to loop over inside, which some reduction is the same for."""
+def _without_division(variables: list[Expr], terms: list[Term], context: Context) -> tuple[list[Expr], list[Term]]:
+    """Splits the innermost axis where it joins two of a source, as after a `reshape`. Then no vector is divided."""
+    if not variables or reductions(*terms):
+        return variables, terms
+    *outer, joined = variables
+    divisors = [
+        node.args[1]
+        for node in walk(terms, lambda node: joined in node.variables)
+        if node.op in ("floordiv", "mod") and node.args[0] is joined and not varies(node.args[1])
+    ]
+    length, lanes = min(divisors, key=context.hint, default=1), context.target.lanes
+    if context.hint(length) < lanes or joined.extent % length != 0 or length % lanes == 0:
+        return variables, terms
+    row, column = variable(joined.extent // length), variable(length)
+    split = [each for each in (row, column) if isinstance(each, Expr)]
+    return [*outer, *split], [substitute(term, {joined: row * length + column}) for term in terms]
+
+
+def _split_for_hoisting(variables: list[Expr], body: Term, hint: Evaluator) -> tuple[list[Expr], list[Expr]]:
+    """The axes to make tasks of, and those to loop over inside, which share a reduction or most of the work."""
+    for colour in (each for each in variables[:-1] if 1 < hint(each.extent) <= _MOST_COLOURS and not reductions(body)):
+        steps = list(walk([body], lambda each: variables[-1] in each.variables))
+        if sum(colour not in each.variables for each in steps) >= max(len(steps) / 2, _FEWEST_SHARED):
+            return [each for each in variables if each is not colour], [colour]
     needs = [shared for each in reductions(body) if (shared := each.variables.intersection(variables))]
     outer = [each for each in variables if all(each in need for need in needs)]
     inner = sorted((each for each in variables if each not in outer), key=lambda v: -sum(v in need for need in needs))
     return outer, inner
+
+
+def _is_long_chain(step: Expr) -> bool:
+    """Whether it is one of a series in float64, of which a processor cannot hold enough to overlap two."""
+    return step.op in ("pow", "lgamma") or (step.op == "fma" and step.dtype is FLOAT64)
 
 
 class _Nest:
@@ -141,7 +180,7 @@ class _Nest:
 
     def __init__(self, frame: Frame, output: Tensor, terms: Sequence[Term], changing: Tensor | None = None) -> None:
         self.frame, self.output, self.terms = frame, output, terms
-        self.emitter = Emitter(frame, changing)
+        self.emitter, self.is_update = Emitter(frame, changing), changing is not None
         self.tasks: Term = 1
         # The variables of which each task has one value.
         self.outermost: Sequence[Expr] = ()
@@ -152,16 +191,20 @@ class _Nest:
         candidates = [each for each in outer + inner if each not in ordered]
         cost, lane = emit.chooser.best(candidates, self.terms[1:], self.terms[0])
         heavy = [each for each in reductions(*self.terms) if lane is None or lane in each.variables]
-        count = self._lane_count(lane, bool(heavy))
+        count = self._lane_count(lane, bool(heavy), cost)
         if ordered and lane in outer and not heavy and stride_along(self.terms[0], lane) == 1:
             self.tasks = steps_by_rows(emit, self.output, self.terms, [v for v in outer if v is not lane], inner, lane)
             return self._cycles(cost, [*outer, *inner])
         # The axis that is cut into blocks, to make more tasks of it.
         cut = lane if lane in outer else outer[-1] if outer and not inner and not heavy else None
         block = count if heavy or inner else _BLOCK
-        self.outermost = outer = [each for each in outer if each is not cut]
-        counts = [each.extent for each in outer] + ([(cut.extent + block - 1) // block] if cut is not None else [])
+        outer = [each for each in outer if each is not cut]
         everything = [*outer, *inner, *([cut] if cut is not None else [])]
+        rows = maximum(_TASK_CYCLES // maximum(self._cycles(cost, everything, outer), 1), 1) if outer else 1
+        row = outer.pop() if frame.context.hint(rows) > 1 else None
+        self.outermost, counts = outer, [each.extent for each in outer]
+        counts += [(each.extent + n - 1) // n for each, n in ((row, rows), (cut, block)) if each is not None]
+        may_repeat = lane is not None and not heavy and self._may_repeat(lane, count)
         self.tasks = math.prod(counts) * math.prod(sizes.extreme("minimum", each.extent, 1) for each in inner)
 
         def loops(remaining: Sequence[Expr]) -> None:
@@ -171,13 +214,17 @@ class _Nest:
             along, extent = remaining[0], frame.size(remaining[0].extent)
             emit.hoist(self.terms)
             if along is lane:
-                emit.sweep(along, 0, extent, count, lambda: loops(remaining[1:]))
+                emit.sweep(along, 0, extent, count, lambda: loops(remaining[1:]), may_repeat=may_repeat)
                 return
-            with f.loop(0, extent) as index, emit.scope({along: index}):
+            with f.hoisting(), f.loop(0, extent) as index, emit.scope({along: index}):
                 loops(remaining[1:])
 
         emit.hoist(self.terms)
-        with frame.tasks(counts) as place, emit.scope(dict(zip(outer, place, strict=False))):
+        with (
+            frame.tasks(counts) as place,
+            emit.scope(dict(zip(outer, place, strict=False))),
+            contextlib.nullcontext() if row is None else self._each_row(row, rows, place[len(outer)]),
+        ):
             if cut is None:
                 loops(inner)
             else:
@@ -191,8 +238,24 @@ class _Nest:
                     with emit.scope(lanes=Lanes(cut, start, count, f.first_lanes(end - start, count), is_aligned=True)):
                         loops(inner)
                 else:
-                    emit.sweep(cut, start, end, count, lambda: loops(inner))
+                    emit.sweep(cut, start, end, count, lambda: loops(inner), may_repeat=may_repeat, is_short=True)
         return self._cycles(cost, everything)
+
+    @contextlib.contextmanager
+    def _each_row(self, row: Expr, rows: Term, number: Register) -> Iterator[None]:
+        """The `rows` of the task of that `number`."""
+        size, f = self.frame.size, self.frame.function
+        self.emitter.hoist(self.terms)
+        first = number * size(rows)
+        end = f.minimum(first + size(rows), size(row.extent))
+        with f.hoisting(), f.loop(first, end) as index, self.emitter.scope({row: index}):
+            yield
+
+    def _may_repeat(self, lane: Expr, count: int) -> bool:
+        """Whether a vector may start at any element, and store some for a second time."""
+        places = [self.terms[0], *(each.args[1] for each in loads(*self.terms))]
+        is_periodic = any(linear_in(each, lane)[2] != 0 and window_of(each, lane, count) for each in places)
+        return not self.is_update and not is_periodic
 
     def _store(self) -> None:
         address, value, condition = self.terms
@@ -200,10 +263,15 @@ class _Nest:
         if condition is not True and (emit.lanes is None or emit.lanes.variable not in variables_of(condition)):
             with emit.f.when(emit(condition)), emit.scope():
                 emit.store(self.output, address, emit(value))
+        elif condition is not True and any(each.op in POLYNOMIALS for each in walk([value], varies)):
+            # A vector that stores nothing is not worth its functions.
+            anywhere = emit.f.call(f"llvm.vector.reduce.or.{emit(condition).mangled}", [emit(condition)], "i1")
+            with emit.f.when(anywhere), emit.scope():
+                emit.store(self.output, address, emit(value), condition)
         else:
             emit.store(self.output, address, emit(value), condition)
 
-    def _lane_count(self, lane: Expr | None, has_loop: bool) -> int:
+    def _lane_count(self, lane: Expr | None, has_loop: bool, cost: float) -> int:
         """A loop in each lane is a chain of dependent steps, and several vectors of them overlap."""
         lanes = self.frame.target.lanes
         if lane is None:
@@ -212,13 +280,19 @@ class _Nest:
         if not has_loop and any(self.emitter.chooser.is_mostly_in_a_row(x.args[1], lane) for x in loads(*self.terms)):
             # Such a load has a test for each vector, and a gather for the vectors at the edges.
             return lanes * (4 if extent >= 32 * lanes else 2)
+        is_cheap = cost * lanes <= _FEW_INSTRUCTIONS * self.emitter.chooser.count(self.terms[0])
+        if not has_loop and is_cheap and self.output.dtype.itemsize < 4 and extent >= _BLOCK:
+            # Narrow results fill a register only together.
+            return lanes * 4 // self.output.dtype.itemsize
+        if not has_loop and extent >= _BLOCK and any(map(_is_long_chain, walk(self.terms, varies))):
+            return 2 * lanes
         return lanes * next((n for n in (4, 2) if has_loop and extent >= n * lanes), 1)
 
-    def _cycles(self, likely_cost: float, variables: Sequence[Expr]) -> Term:
-        """Scales the chooser's guess to the sizes of each call."""
+    def _cycles(self, likely_cost: float, variables: Sequence[Expr], fixed: Sequence[Expr] = ()) -> Term:
+        """Scales the chooser's guess to the sizes of each call, for one value of the `fixed` variables."""
         longest = max(reductions(*self.terms), key=lambda each: self.emitter.chooser.count(each.args[0]), default=None)
-        extents = [each.extent for each in (*variables, *(longest.detail[1] if longest is not None else ()))]
-        if longest is not None and not longest.variables.issuperset(variables):
-            extents = [each.extent for each in variables]
-        likely_count = math.prod(likely(extent, self.frame.context.hint) for extent in extents)
-        return math.prod(extents) * max(round(64 * likely_cost / max(likely_count, 1)), 12) // 64
+        if longest is not None and longest.variables.issuperset(variables):
+            variables = [*variables, *longest.detail[1]]
+        likely_count = math.prod(likely(each.extent, self.frame.context.hint) for each in variables)
+        count = math.prod(each.extent for each in variables if each not in fixed)
+        return count * max(round(64 * likely_cost / max(likely_count, 1)), 12) // 64

@@ -22,7 +22,7 @@ from samewise.ir.scalars import clamp
 from samewise.ir.tiled import SUM
 
 # The tiles of one task, all but the first of which find their columns of the matrix in the core's own cache.
-_MOST_TILES = 4
+_MOST_TILES = 16
 _MOST_PHASES = 5
 _ROWS_AHEAD = 12
 
@@ -102,11 +102,22 @@ class _Generator:
         whole, heights = columns - columns % self.width, sorted({1, 2, (self.height + 2) // 2, self.height})
         with f.loop(0, self.frame.size(columns), self.width) as start, f.loop(0, rows, self.height) as offset:
             first, count = top + offset, f.minimum(rows - offset, self.height)
+            self._prefetch(first, count, start)
             for is_last, width in ((False, self.width if whole else 0), (True, columns - whole)):
                 if width:
                     with f.when(start >= whole if is_last else start < whole):
                         by_height(f, count, heights, functools.partial(self._tile, first, count, start, width))
             self._finish(first, count, start)
+
+    def _prefetch(self, first: Register, count: Register, left: Register) -> None:
+        """Asks for the inputs and the places of a tile's results, which then arrive while it multiplies."""
+        f, emit, output = self.f, self.emit, self.frame.flat(self.node.output)
+        given = [each for each in loads(self.epilogue) if each.detail is not output and self.row in each.variables]
+        with f.loop(0, count) as i, emit.scope({self.row: first + i, self.column: left}):
+            for tensor, address in ((output, self.address), *((each.detail, each.args[1]) for each in given)):
+                start = emit.pointer(tensor, address)
+                for offset in (*range(0, 4 * self.width, 64), 4 * self.width - 1):
+                    f.prefetch(start.at(offset, "i8"), 1)
 
     def _tile(self, first: Register, count: Register, column: Register, width: int, height: int) -> None:
         def start_of(operand: Expr, row: Register) -> Register:
@@ -140,7 +151,7 @@ class _Generator:
     def _store(self, epilogue: Term, first: Register, count: Register, left: Register) -> None:
         f, emit, columns = self.f, self.emit, self.column.extent
         width = f.minimum(self.frame.size(columns) - left, self.width)
-        with f.loop(0, count) as i, emit.scope({self.row: first + i}), f.loop(0, width, self.lanes) as j:
+        with f.loop(0, count) as i, emit.scope({self.row: first + i}), f.hoisting(), f.loop(0, width, self.lanes) as j:
             total = f.load(self.kept.at(i * self.width + j), lanes=self.lanes)
             with emit.scope({SUM: total}, emit.vector_at(self.column, left + j)):
                 emit.store(self.node.output, self.address, emit(epilogue))

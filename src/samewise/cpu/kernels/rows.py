@@ -7,13 +7,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from samewise.codegen.builder import Register
-from samewise.codegen.emitter import Emitter
+from samewise.codegen.emitter import Emitter, Lanes
 from samewise.codegen.instructions import stored_kind
 from samewise.codegen.kernel import THREADS
 from samewise.ir.dtypes import BOOL
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, variables_of
-from samewise.ir.layout import stride_along
+from samewise.ir.layout import linear_in, stride_along
 from samewise.ir.rewriting import loads
 from samewise.ir.scalars import maximum, minimum
 
@@ -50,7 +50,7 @@ class _Rows:
         self.address, self.value, self.condition = terms
         self.own = [each for each in loads(*terms) if each.detail is self.frame.flat(output)]
         self.suits_registers = (
-            lane.extent in range(0, _SHORTEST_PART + 1, self.frame.target.lanes)
+            lane.extent in range(_SHORTEST_PART + 1)
             and [each.args for each in self.own] == [(self.condition, self.address)]
             and lane not in variables_of(self.condition)
             and output.dtype is not BOOL
@@ -70,10 +70,13 @@ class _Rows:
         assert isinstance(length, int)
         vectors = {first: f.variable(0, kind, lanes) for first in range(0, length, lanes)}
         held = f.variable(f.stack(length * self.output.dtype.itemsize))
+        masks = {
+            first: None if first + lanes <= length else f.sequence(range(lanes)) < length - first for first in vectors
+        }
 
         def put_back() -> None:
             for first, vector in vectors.items():
-                f.store(vector.get(), held.get().at(first, kind))
+                f.store(vector.get(), held.get().at(first, kind), masks[first])
 
         with self._each_step(f.constant(0), length), f.when(emit(self.condition)):
             with emit.scope({self.lane: f.constant(0)}):
@@ -82,9 +85,10 @@ class _Rows:
                 put_back()
                 held.set(row)
                 for first, vector in vectors.items():
-                    vector.set(f.load(row.at(first, kind), kind, lanes))
+                    vector.set(f.load(row.at(first, kind), kind, lanes, masks[first]))
+            emit.hoist([linear_in(each.args[1], self.lane)[0] for each in loads(self.value)])
             for first, vector in vectors.items():
-                with emit.scope({self.own[0]: vector.get()}, emit.vector_at(self.lane, f.constant(first))):
+                with emit.scope({self.own[0]: vector.get()}, Lanes(self.lane, f.constant(first), lanes, masks[first])):
                     vector.set(emit(self.value))
         put_back()
 
@@ -115,5 +119,6 @@ class _Rows:
                 with f.loop(0, f.minimum(size, _MOST_BYTES_AHEAD), 64) as line:
                     f.prefetch(row.at(line, "i8"), 1)
             else:
-                for offset in range(0, size, 64):
+                # A row that is not whole lines may start anywhere in one.
+                for offset in (*range(0, size, 64), *([size - 1] if size % 64 else [])):
                     f.prefetch(row.at(offset, "i8"), 1)

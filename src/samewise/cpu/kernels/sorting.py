@@ -20,6 +20,8 @@ from samewise.ir.ranking import SharedSort
 from samewise.ir.scalars import clamp, maximum, minimum
 
 _MOST_INSERTED, _LONGEST_MERGED = 16, 128
+# The keys that are turned away with one test.
+_SKIPPED = 16
 # A thread's part is long enough to hide the sort of the sample, which is large enough to make the parts even.
 _SHORTEST_PART, _SAMPLE = 16_384, 512
 
@@ -83,8 +85,12 @@ def _bounds(
 def _insert_first(keys: Register, length: Register, kept: Register, pairs: Register) -> None:
     """Like `_sort_first`, for so few that each can be moved to its place at once."""
     f = keys.function
-    worst = f.variable(0)
-    with f.loop(0, length) as position:
+    worst, seen = f.variable(0), f.variable(0)
+    with f.forever() as done:
+        with f.when(seen.get() >= kept):
+            _skip_worse(keys, length, seen, worst.get())
+        f.jump(done, (position := seen.get()) >= length)
+        seen.set(position + 1)
         key = word(keys, position)
         with f.when((key < worst.get()) | (position < kept)):
             last = f.minimum(position, kept - 1)
@@ -107,6 +113,8 @@ def _sort_first(
     with f.forever() as done:
         is_first = seen.get().equals(0)
         with f.forever() as full:
+            with f.when(~is_first):
+                _skip_worse(keys, length, seen, worst.get())
             position, count = seen.get(), held.get()
             f.jump(full, (position >= length) | (count >= room))
             key = word(keys, position)
@@ -118,6 +126,20 @@ def _sort_first(
         f.jump(done, seen.get() >= length)
         held.set(kept)
         worst.set(_key(pairs.get(), kept - 1))
+
+
+def _skip_worse(keys: Register, length: Register, position: Variable, worst: Register) -> None:
+    """Moves on to the next key under `worst`, or else to less than a vector from the end."""
+    f = keys.function
+    with f.forever() as done:
+        f.jump(done, position.get() + _SKIPPED > length)
+        better = f.load(keys.at(position.get(), "i64"), "i64", _SKIPPED) < worst
+        bits = f.emit(f"bitcast {better} to i{_SKIPPED}", f"i{_SKIPPED}")
+        with f.when(~bits.equals(0)):
+            skipped = f.call(f"llvm.cttz.{bits.kind}", [bits, f.constant(0, "i1")], bits.kind)
+            position.set(position.get() + skipped.resize("i64", signed=False))
+            f.jump(done)
+        position.set(position.get() + _SKIPPED)
 
 
 def _key(pairs: Register, position: Register) -> Register:

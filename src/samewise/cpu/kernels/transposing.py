@@ -30,6 +30,8 @@ _WIDEST_STRIP, _STRIP_LENGTH = 4, 512
 # Every target interleaves the narrow elements of two vectors of this width in one instruction.
 _NARROW_BITS = 128
 _LONG = 128
+# From this many elements on, strips pay even if their lines are gathered or take two registers.
+_LARGE = 1 << 15
 
 
 def transposing_kernel(
@@ -37,16 +39,13 @@ def transposing_kernel(
 ) -> Kernel | None:
     """None where a plain nest is as good, and `frame` is then untouched."""
     emit, f, side = Emitter(frame), frame.function, frame.target.lanes
-    is_narrow = output.dtype.bits < 32 and output.dtype is not BOOL
-    if (
-        (output.dtype.bits != 32 and not is_narrow)
-        or len(variables) < 2
-        or stride_along(address, variables[-1]) != 1
-        or reductions(value)
-    ):
+    is_narrow = output.dtype.bits < 32
+    if output.dtype is BOOL or len(variables) < 2 or stride_along(address, variables[-1]) != 1 or reductions(value):
         return None
-    if not is_narrow and _suits_strips(variables, address, value, frame):
+    if not is_narrow and _suits_strips(variables, address, value, frame, output):
         return _strips(frame, node, output, variables, address, value)
+    if output.dtype.bits > 32:
+        return None
     side = _NARROW_BITS // output.dtype.bits if is_narrow else side
     written, (cost, read) = variables[-1], emit.chooser.best(variables, [value], 0)
     if read is None or read is written or written not in variables_of(value):
@@ -95,13 +94,14 @@ def transposing_kernel(
     return frame.finish("transpose", node, math.prod(counts), cycles)
 
 
-def _suits_strips(variables: Sequence[Expr], address: Term, value: Term, frame: Frame) -> bool:
+def _suits_strips(variables: Sequence[Expr], address: Term, value: Term, frame: Frame, output: Tensor) -> bool:
     read, written = variables[-2:]
     if not isinstance(written.extent, int) or not 2 <= written.extent <= _WIDEST_STRIP:
         return False
     is_in_rows = all(stride_along(each.args[1], read) in (0, 1, 2) for each in loads(value))
     is_long = likely(read.extent, frame.context.hint) >= frame.target.lanes
-    return is_in_rows and is_long and stride_along(address, read) == written.extent
+    is_worth_code = (is_in_rows and output.dtype.bits == 32) or frame.context.hint(output.size) >= _LARGE
+    return is_worth_code and is_long and stride_along(address, read) == written.extent
 
 
 def _strips(frame: Frame, node: Node, output: Tensor, variables: Sequence[Expr], address: Term, value: Term) -> Kernel:

@@ -22,6 +22,7 @@ from samewise.passes.prune import prune
 from samewise.passes.share_totals import share_totals
 from samewise.passes.spare_packing import spare_packing
 from samewise.passes.split_totals import split_totals
+from samewise.passes.tabulate_positions import tabulate_positions
 from samewise.passes.transpose_gathered import transpose_gathered
 from samewise.passes.update_in_place import update_in_place
 
@@ -35,6 +36,7 @@ def optimise(graph: Graph, target: Target, inspect: Callable[[str, Graph], None]
         "pack_tables": pack_tables,
         "split_totals": split_totals,
         "choose_layouts": choose_layouts,
+        "tabulate_positions": tabulate_positions,
         "transpose_gathered": transpose_gathered,
         "choose_sorts": choose_sorts,
         "block_reductions": functools.partial(block_reductions, vector_bits=32 * target.lanes),

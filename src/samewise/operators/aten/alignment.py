@@ -86,10 +86,12 @@ def ctc_loss(
         one, two = maximum(state - 1, 0), maximum(state - 2, 0)
         may_skip = all_of(state > 1, unequal(symbols[n, state], symbols[n, two]))
         ways = select(state > 0, paths[t, n, one], -math.inf), select(may_skip, paths[t, n, two], -math.inf)
-        return (t + 1, n, state), _log_sum(paths[t, n, state], *ways) + score(t + 1, n, state), True
+        is_needed = all_of(t + 1 < frames.read((n,), INDEX), state <= 2 * labels.read((n,), INDEX))
+        return (t + 1, n, state), _log_sum(paths[t, n, state], *ways) + score(t + 1, n, state), is_needed
 
-    start = op.compute((time, *symbols.shape), lambda _, n, s: select(s < 2, score(0, n, s), -math.inf), dtype)
-    paths = op.update(start, (time - 1, *symbols.shape), advance)
+    first = op.compute(symbols.shape, lambda n, s: select(s < 2, score(0, n, s), -math.inf), dtype)
+    start = op.compute((time, *symbols.shape), lambda _, n, s: first[n, s], dtype)
+    paths = op.update(start, (time - 1, *symbols.shape), advance, independent=2)
 
     def loss(n: Term = 0) -> Term:
         t, length = frames.read((n,), INDEX) - 1, labels.read((n,), INDEX)

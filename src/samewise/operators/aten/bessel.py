@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from samewise.ir.dtypes import FLOAT64
+from samewise.ir.dtypes import FLOAT32, FLOAT64, DType
 from samewise.ir.expr import Term, dtype_of
 from samewise.ir.scalars import (
     call,
@@ -24,6 +24,8 @@ from samewise.ir.scalars import (
 from samewise.operators.approximation import Interpolant
 from samewise.operators.aten.elementary import float_functions
 from samewise.operators.aten.special import in_double, short_of_double
+
+_Widening = Callable[[Callable[..., Term]], Callable[..., Term]]
 
 
 def _amplitude(order: float, z: complex) -> complex:
@@ -57,22 +59,22 @@ def _j_over_power(order: int, x: float) -> float:
     return float(np.mean(np.cos(x * np.cos(angles)) * np.sin(angles) ** (2 * order)))
 
 
-def _of_square(reference: Callable[[float], float], end: float) -> Callable[[Term], Term]:
+def _of_square(reference: Callable[[float], float], end: float, dtype: DType) -> Callable[[Term], Term]:
     """An even function, up to `end`."""
-    interpolant = Interpolant(lambda square: reference(math.sqrt(square)), 0, end * end)
+    interpolant = Interpolant(lambda square: reference(math.sqrt(square)), 0, end * end, dtype)
     return lambda x: interpolant(x * x)
 
 
-def _of_inverse(reference: Callable[[float], float], start: float) -> Callable[[Term], Term]:
+def _of_inverse(reference: Callable[[float], float], start: float, dtype: DType) -> Callable[[Term], Term]:
     """A function that has a limit at infinity, from `start` on."""
-    interpolant = Interpolant(lambda inverse: reference(1 / inverse), 0, 1 / start)
+    interpolant = Interpolant(lambda inverse: reference(1 / inverse), 0, 1 / start, dtype)
     return lambda x: interpolant(1 / x)
 
 
-def _wave(order: float, start: float) -> Callable[[Term], tuple[Term, Term]]:
+def _wave(order: float, start: float, dtype: DType) -> Callable[[Term], tuple[Term, Term]]:
     """J and Y from `start` on."""
-    real = _of_inverse(lambda x: _amplitude(order, -1j * x).real, start)
-    imaginary = _of_inverse(lambda x: _amplitude(order, -1j * x).imag, start)
+    real = _of_inverse(lambda x: _amplitude(order, -1j * x).real, start, dtype)
+    imaginary = _of_inverse(lambda x: _amplitude(order, -1j * x).imag, start, dtype)
 
     def pair(x: Term) -> tuple[Term, Term]:
         phase = x - (2 * order + 1) * math.pi / 4
@@ -83,9 +85,12 @@ def _wave(order: float, start: float) -> Callable[[Term], tuple[Term, Term]]:
 
 
 class _Order:
-    """The four kinds of one order, 0 or 1. Near zero, Y and K are a logarithm times J or I, plus a smooth rest."""
+    """The four kinds of one order, 0 or 1, for results of one type.
 
-    def __init__(self, order: int) -> None:
+    Near zero, Y and K are a logarithm times J or I, plus a smooth rest.
+    """
+
+    def __init__(self, order: int, dtype: DType) -> None:
         def y_rest(x: float) -> float:
             power = math.pow(x, order)
             return (_hankel(order, x).imag - 2 / math.pi * math.log(x) * _j_over_power(order, x) * power) * power
@@ -95,12 +100,12 @@ class _Order:
             return (_k(order, x) + math.pow(-1, order) * math.log(x) * i) * math.pow(x, order)
 
         self._order = order
-        self._i_near = Interpolant(lambda x: _scaled_i(order, x) / x**order, 0, 8)
-        self._i_far = _of_inverse(lambda x: _scaled_i(order, x) * math.sqrt(x), 8)
-        self._j_near = _of_square(lambda x: _j_over_power(order, x), 8)
-        self._y_rest, self._k_rest = _of_square(y_rest, 8), _of_square(k_rest, 2)
-        self._k_far = _of_inverse(lambda x: _amplitude(order, x).real * math.sqrt(math.pi / 2), 2)
-        self._wave = _wave(order, 8)
+        self._i_near = Interpolant(lambda x: _scaled_i(order, x) / x**order, 0, 8, dtype)
+        self._i_far = _of_inverse(lambda x: _scaled_i(order, x) * math.sqrt(x), 8, dtype)
+        self._j_near = _of_square(lambda x: _j_over_power(order, x), 8, dtype)
+        self._y_rest, self._k_rest = _of_square(y_rest, 8, dtype), _of_square(k_rest, 2, dtype)
+        self._k_far = _of_inverse(lambda x: _amplitude(order, x).real * math.sqrt(math.pi / 2), 2, dtype)
+        self._wave = _wave(order, 8, dtype)
 
     def _power(self, x: Term) -> Term:
         return x if self._order else 1.0
@@ -132,19 +137,25 @@ class _Order:
         return select(equal(x, 0), math.inf, select(x <= 2, near, far))
 
 
-_ORDERS = _Order(0), _Order(1)
-for _number, _order in enumerate(_ORDERS):
+_ORDERS = {(order, dtype): _Order(order, dtype) for order in (0, 1) for dtype in (FLOAT32, FLOAT64)}
+
+
+def _of_order(order: int, kind: Callable[[_Order, Term], Term], widened: _Widening = in_double) -> Callable[..., Term]:
+    return lambda x: widened(functools.partial(kind, _ORDERS[order, dtype_of(x)]))(x)
+
+
+for _order in (0, 1):
     float_functions(
         {
-            f"special_i{_number} special_modified_bessel_i{_number}": _order.i,
-            f"special_i{_number}e": in_double(_order.scaled_i),
-            f"special_bessel_j{_number}": short_of_double(_order.j),
-            f"special_bessel_y{_number}": short_of_double(_order.y),
-            f"special_modified_bessel_k{_number}": in_double(_order.k),
-            f"special_scaled_modified_bessel_k{_number}": in_double(functools.partial(_order.k, scaled=True)),
+            f"special_i{_order} special_modified_bessel_i{_order}": _of_order(_order, _Order.i, lambda same: same),
+            f"special_i{_order}e": _of_order(_order, _Order.scaled_i),
+            f"special_bessel_j{_order}": _of_order(_order, _Order.j, short_of_double),
+            f"special_bessel_y{_order}": _of_order(_order, _Order.y, short_of_double),
+            f"special_modified_bessel_k{_order}": _of_order(_order, _Order.k),
+            f"special_scaled_modified_bessel_k{_order}": _of_order(_order, functools.partial(_Order.k, scaled=True)),
         }
     )
-bessel_i0 = _ORDERS[0].i
+bessel_i0 = _of_order(0, _Order.i, lambda same: same)
 
 
 def _airy_reference(x: float) -> float:
@@ -156,8 +167,8 @@ def _airy_reference(x: float) -> float:
 
 
 _AIRY_NEAR = Interpolant(_airy_reference, -3, 3)
-_AIRY_DECAY = _of_inverse(lambda z: _amplitude(1 / 3, z).real, 3)
-_AIRY_WAVE = _wave(1 / 3, 3)
+_AIRY_DECAY = _of_inverse(lambda z: _amplitude(1 / 3, z).real, 3, FLOAT32)
+_AIRY_WAVE = _wave(1 / 3, 3, FLOAT32)
 
 
 def _airy(x: Term) -> Term:

@@ -74,11 +74,10 @@ def outer(op: Call, a: Value, b: Value) -> Value:
 @lowers("kron")
 def kron(op: Call, a: Value, b: Value) -> Value:
     a, b = (x.reshaped((1,) * (max(a.rank, b.rank) - x.rank) + x.shape) for x in (a, b))
-    blocks = [maximum(extent, 1) for extent in b.shape]
 
     def element(*indices: Term) -> Term:
-        which = tuple(index // block for index, block in zip(indices, blocks, strict=True))
-        where = tuple(index % block for index, block in zip(indices, blocks, strict=True))
+        which = tuple(index // block for index, block in zip(indices, b.shape, strict=True))
+        where = tuple(index % block for index, block in zip(indices, b.shape, strict=True))
         return multiply(elements_as(a, op.dtype)(which), elements_as(b, op.dtype)(where))
 
     return op.compute(map(multiply, a.shape, b.shape), element)

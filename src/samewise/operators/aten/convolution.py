@@ -112,7 +112,7 @@ def _each_axis(op: Call, numbers: Shape, weight: Value) -> tuple[int, ...]:
 def _of_fixed_shape(op: Call, weight: Value) -> Value:
     """The tuned kernels need to know the shape of a weight, which seldom changes even if the weight is an input."""
     shape = tuple(map(op.hint, weight.shape))
-    if shape == weight.shape or weight.dtype.computed_as is not FLOAT32 or 0 in shape or op.step.raised:
+    if shape == weight.shape or not weight.dtype.is_float or 0 in shape or op.step.raised:
         return weight
     if op.builder.general or not op.assume(all_of(*map(equal, weight.shape, shape))):
         return weight
@@ -154,9 +154,12 @@ def _with_bias(op: Call, sums: Value, bias: Value | None) -> Value:
     return op.compute(sums.shape, lambda *i: sums[i] if bias is None else sums[i] + bias.read(i[1:2], sums.dtype))
 
 
+def _is_static(weight: Value, channels: Term) -> bool:
+    return all(isinstance(n, int) and n > 0 for n in (*weight.shape, channels))
+
+
 def _is_tiled(x: Value, weight: Value, channels: Term) -> bool:
-    static = all(isinstance(n, int) and n > 0 for n in (*weight.shape, channels))
-    return static and x.dtype.computed_as is FLOAT32
+    return _is_static(weight, channels) and x.dtype.computed_as is FLOAT32
 
 
 def _correlate(
@@ -203,9 +206,9 @@ def _spread(
     op: Call, x: Value, weight: Value, shape: Shape, stride: Shape, padding: Shape, dilation: Shape, groups: int
 ) -> Value:
     inputs, outputs, kernel = weight.shape[0] // groups, weight.shape[1], weight.shape[2:]
-    if _is_tiled(x, weight, shape[1]) and all(d == 1 for d in dilation):
+    if _is_static(weight, shape[1]) and all(1 in pair for pair in zip(stride, dilation, strict=True)):
         is_even = all(k % s == 0 for k, s in zip(kernel, stride, strict=True))
-        is_constant = weight.storage.contents.tensor in op.builder.constants
+        is_constant = _is_tiled(x, weight, shape[1]) and weight.storage.contents.tensor in op.builder.constants
         if (is_even and is_constant) or not op.builder.general:
             if not is_constant:
                 # The phases meet zeros around the input, which would turn an infinite weight into NaN.
@@ -213,7 +216,7 @@ def _spread(
             if not is_even:
                 # The missing taps become zeros, which would turn an infinity into NaN where eager has none.
                 op.assume_all(x.shape, lambda *indices: is_finite(x.read(indices)))
-            return _spread_by_phases(op, x, weight, shape, stride, padding, groups)
+            return _spread_by_phases(op, x, weight, shape, stride, padding, dilation, groups)
 
     def element(n: Term, channel: Term, *place: Term) -> Term:
         first = channel // outputs * inputs if groups > 1 else 0
@@ -233,24 +236,24 @@ def _spread(
 
 
 def _spread_by_phases(
-    op: Call, x: Value, weight: Value, shape: Shape, stride: Shape, padding: Shape, groups: int
+    op: Call, x: Value, weight: Value, shape: Shape, stride: Shape, padding: Shape, dilation: Shape, groups: int
 ) -> Value:
     """Outputs whose positions are equal modulo the stride share their taps, so each such phase is a plain convolution.
-    All phases are computed at once as further channels, and then interleaved.
+    All phases are computed at once as further channels, and then interleaved. No axis has a stride and a dilation.
     """
     inputs, outputs, kernel = weight.shape[0] // groups, weight.shape[1], weight.shape[2:]
     taps = [-(-k // s) for k, s in zip(kernel, stride, strict=True)]
-    channels = (groups, *stride, outputs)
+    channels, dtype = (groups, *stride, outputs), x.dtype.computed_as
 
     def rearranged(channel: Term, c: Term, *tap: Term) -> Term:
         group, *phase, own = unflat_index(channel, channels)
         at = [r + s * (count - 1 - t) for r, s, count, t in zip(phase, stride, taps, tap, strict=True)]
-        return when(all_of(*map(inside, at, kernel)), weight.read((group * inputs + c, own, *at)), cast(0, FLOAT32))
+        return when(all_of(*map(inside, at, kernel)), weight.read((group * inputs + c, own, *at)), cast(0, dtype))
 
-    filters = op.compute((math.prod(channels), inputs, *taps), rearranged, FLOAT32)
+    filters = op.compute((math.prod(channels), inputs, *taps), rearranged, dtype)
     extents = [(n - 1 + p) // s + 1 for n, p, s in zip(shape[2:], padding, stride, strict=True)]
-    before, ones = tuple(count - 1 for count in taps), (1,) * len(taps)
-    phases = _correlate(op, x, filters, (shape[0], filters.shape[0], *extents), ones, before, ones, groups)
+    before, ones = tuple(d * (count - 1) for d, count in zip(dilation, taps, strict=True)), (1,) * len(taps)
+    phases = _correlate(op, x, filters, (shape[0], filters.shape[0], *extents), ones, before, dilation, groups)
 
     def interleaved(indices: Shape) -> Shape:
         reach = [o + p for o, p in zip(indices[2:], padding, strict=True)]

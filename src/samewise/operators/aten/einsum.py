@@ -84,6 +84,11 @@ def _paired(op: Call, a: _Operand, b: _Operand, needed: set[str], sizes: Mapping
     return _Operand(op.compute((sizes[label] for label in labels), element), labels)
 
 
+def _may_change_shape(x: _Operand) -> bool:
+    """If so it is no weight, which would be packed once where it stands."""
+    return not all(isinstance(extent, int) for extent in x.value.shape)
+
+
 @lowers("einsum")
 def einsum(op: Call, equation: str, tensors: Sequence[Value], *, path: Sequence[int] | None = None) -> Value:
     inputs, output = _parsed(equation, [x.rank for x in tensors])
@@ -110,6 +115,9 @@ def einsum(op: Call, equation: str, tensors: Sequence[Value], *, path: Sequence[
         first, second = sorted((next(steps, 0), next(steps, 1)))
         b, a = operands.pop(second), operands.pop(first)
         needed = {*output, *(label for each in operands for label in each.labels)}
+        if output and output[-1:] == a.labels[-1:] and output[-1] not in b.labels and _may_change_shape(b):
+            # A product's columns lie in a row, so they had better be the result's last axis.
+            a, b = b, a
         paired = _paired(op, a, b, needed, sizes)
         operands.insert(len(operands) if path else 0, _Operand(rounded(op, paired.value), paired.labels))
     return _summed(op, operands[0], output).arranged(output)

@@ -102,6 +102,10 @@ def along_axes(op: Call, x: Value, sizes: Shape | None, dims: Sequence[int] | No
 
     others = list(zip(axes, lengths, strict=True))
     last = others.pop() if takes_real or gives_real else None
+    for axis, length in zip(axes, lengths, strict=True):
+        # What a later transform would cut off is not worth an earlier one.
+        if len(axes) > 1 and not gives_real and op.hint(length < x.shape[axis]) and op.assume(length <= x.shape[axis]):
+            x = x.sliced(axis, 0, length)
     if last and takes_real:
         x = transformed(op, x, *last, Signal.REAL, is_inverse, power)
     if last and gives_real and others:

@@ -21,11 +21,8 @@ from samewise.ir.scalars import (
     select,
     unequal,
 )
-from samewise.operators.aten.casts import (
-    float_type,
-    floating,
-)
-from samewise.operators.broadcasting import Operand, elementwise
+from samewise.operators.aten.casts import floating
+from samewise.operators.broadcasting import Operand
 from samewise.operators.call import Call
 from samewise.operators.registry import lowers
 from samewise.operators.values import Value
@@ -53,13 +50,13 @@ def _evaluate(op: Call, family: _Family, x: Value, degree: Value) -> Value:
     def advance(state: Value, start: int, stop: int) -> Value:
         """From degree `start`, to at most `stop`. The state has the latest even degree, then the latest odd one."""
         reached = reduce("max", shape, lambda *i: steps_for(state, i))
-        count = op.read(clamp(reached, start, stop) - start, 0, "degree")
+        count = op.read(cast(clamp(cast(reached, FLOAT64), start, stop), INT64) - start, 0, "degree")
 
         def step(current: Value, k: Term, *i: Term) -> tuple[Shape, Term, Term]:
             k += start
             place = ((k + 1) % 2, *i)
             value = family.following(x[i], cast(k, dtype), current[(k % 2, *i)], current[place])
-            return place, value, cast(k, INT64) < degree[i]
+            return place, select(cast(k, FLOAT64) < degree.read(i, FLOAT64), value, current[place]), True
 
         return op.update(state, (count, *shape), step)
 
@@ -67,7 +64,7 @@ def _evaluate(op: Call, family: _Family, x: Value, degree: Value) -> Value:
     final = advance(advance(initial, 1, _FIRST_ROUND), _FIRST_ROUND, 2**47)
 
     def element(*i: Term) -> Term:
-        recurred = select(equal(degree[i] % 2, 0), final[(0, *i)], final[(1, *i)])
+        recurred = select(_is_odd(degree[i]), final[(1, *i)], final[(0, *i)])
         return select(degree[i] < 0, 0, select(*family.shortcut(x[i], degree[i]), recurred))
 
     return op.compute(shape, element, dtype)
@@ -76,24 +73,28 @@ def _evaluate(op: Call, family: _Family, x: Value, degree: Value) -> Value:
 def _register(name: str, family: _Family, argument: Callable[[Term], Term] = lambda x: x) -> None:
     @lowers(f"special_{name}")
     def rule(op: Call, x: Operand, degree: Operand) -> Value:
-        dtype = float_type(op, x, degree)
         points = floating(op, lambda p, _: argument(p), x, degree)
-        whole = elementwise(op, lambda _, n: select(abs(n) < 2.0**63, n, -1), x, degree, dtype=dtype, result=INT64)
+        # A degree stays a float, since few processors convert a vector of int64.
+        whole = floating(op, lambda _, n: select(abs(n) < 2.0**63, call("trunc", n) + 0, -1), x, degree)
         return _evaluate(op, family, points, whole)
+
+
+def _is_odd(n: Term) -> Term:
+    return unequal(call("trunc", n * 0.5), n * 0.5)
 
 
 def _alternating(value: Term, x: Term, n: Term) -> Term:
     """`value`, negated for an odd degree at a negative point."""
-    return select(all_of(x < 0, unequal(n % 2, 0)), -value, value)
+    return select(all_of(x < 0, _is_odd(n)), -value, value)
 
 
 def _chebyshev(first: Callable[[Term], Term], wave: str, shift: float, ends: tuple[int, int]) -> _Family:
     """Between -1 and 1 it is `wave((n + shift) * t) / wave(shift * t)` at `cos(t)`. At them, it is `1 + n * end`."""
 
     def shortcut(x: Term, n: Term) -> tuple[Term, Term]:
-        count, angle = cast(n, x.dtype), call("acos", x)
-        inner = call(wave, (count + shift) * angle) / call(wave, shift * angle)
-        at_end = _alternating(1 + select(x < 0, count * ends[0], count * ends[1]), x, n)
+        angle = call("acos", x)
+        inner = call(wave, (n + shift) * angle) / call(wave, shift * angle)
+        at_end = _alternating(1 + select(x < 0, n * ends[0], n * ends[1]), x, n)
         return any_of(equal(abs(x), 1), all_of(n > 6, abs(x) < 1)), select(equal(abs(x), 1), at_end, inner)
 
     return _Family(first, lambda x, k, last, before: (x + x) * last - before, shortcut)

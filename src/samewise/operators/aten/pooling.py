@@ -25,7 +25,7 @@ from samewise.ir.scalars import (
 )
 from samewise.operators.call import Call
 from samewise.operators.registry import lowers
-from samewise.operators.values import Value, flat_index
+from samewise.operators.values import Value, flat_index, replaced
 
 _MOST_UNROLLED = 16  # Up to here a window is written out, which spares a kernel its innermost loops.
 
@@ -170,9 +170,23 @@ def _with_indices(op: Call, x: Value, windows: Sequence[Windows]) -> tuple[Value
     return maxima, op.compute(maxima.shape, element, INT64)
 
 
-def _averages(op: Call, x: Value, windows: Sequence[Windows], divisor: Callable[..., Term]) -> Value:
+def _summed_along(op: Call, x: Value, axis: int, windows: Windows) -> Value:
     def element(*indices: Term) -> Term:
-        total = _over_window("sum", windows, indices, x.read)
+        return _over_window("sum", [windows], (indices[axis],), lambda at: x.read(replaced(indices, axis, at[0])))
+
+    return op.compute(replaced(x.shape, axis, windows.count), element, x.dtype.computed_as)
+
+
+def _averages(
+    op: Call, x: Value, windows: Sequence[Windows], divisor: Callable[..., Term], *, in_turn: bool = False
+) -> Value:
+    """If the axes are summed `in_turn`, all but the last add whole rows, which fill vectors for any windows."""
+    sums, first = x, len(windows) - 1 if in_turn else 0
+    for k, each in enumerate(windows[:first]):
+        sums = _summed_along(op, sums, k - len(windows), each)
+
+    def element(*indices: Term) -> Term:
+        total = _over_window("sum", windows[first:], indices, sums.read)
         by = cast(divisor(*indices[-len(windows) :]), x.dtype.computed_as)
         return total / by if x.dtype.is_float else truncdiv(total, by)
 
@@ -232,7 +246,8 @@ def adaptive_avg_pool(op: Call, x: Value, counts: Shape) -> Value:
     is_mean = not op.name.startswith("_") and all_of(*(equal(count, 1) for count in counts))
     filled = all_of(*(n > 0 for n in (x.shape[1:] if len(counts) == 3 else x.shape[-len(counts) :])))
     op.require(any_of(is_mean, filled), "cannot pool the empty shape {}", x.shape)
-    return _averages(op, x, windows, lambda *indices: math.prod(map(Windows.length, windows, indices)))
+    in_turn = op.hint(counts[-1]) > 1 and op.hint(windows[0].taps) > 1
+    return _averages(op, x, windows, lambda *i: math.prod(map(Windows.length, windows, i)), in_turn=in_turn)
 
 
 @lowers("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")

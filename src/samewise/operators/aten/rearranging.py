@@ -77,7 +77,9 @@ def diag_embed(op: Call, x: Value, offset: Term = 0, dim1: int = -2, dim2: int =
 
     def element(*indices: Term) -> Term:
         *batch, row, column = indices
-        return when(equal(column - row, offset), x[(*batch, minimum(row, column))], 0)
+        # A row has one element to place, which is loaded once.
+        position = row + minimum(offset, 0)
+        return select(equal(column - row, offset), when(inside(position, x.shape[-1]), x[(*batch, position)], 0), 0)
 
     matrices = op.compute((*x.shape[:-1], side, side), element, x.dtype)
     placed = {matrices.axis(dim1): x.rank - 1, matrices.axis(dim2): x.rank}

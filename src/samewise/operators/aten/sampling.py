@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from samewise.errors import Unsupported
-from samewise.ir.dtypes import BOOL, INDEX, INT64, DType
+from samewise.ir.dtypes import BOOL, INDEX, INT32, INT64, DType
 from samewise.ir.expr import Shape, Term
 from samewise.ir.scalars import (
     absolute,
@@ -29,16 +29,19 @@ from samewise.operators.aten.casts import rounded
 from samewise.operators.aten.resizing import cubic_weights
 from samewise.operators.call import Call
 from samewise.operators.registry import lowers
-from samewise.operators.values import Value
+from samewise.operators.values import Value, flat_index
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
 
-def position_at(coordinate: Term, extent: Term) -> Term:
-    """The element at a whole coordinate. It is in bounds whatever the coordinate, if the axis is not empty."""
-    tame = select(all_of(coordinate >= 0, coordinate < 2**62), coordinate, 0)
-    return minimum(cast(tame, INT64), cast(maximum(extent - 1, 0), INT64))
+def position_at(coordinate: Term, extent: Term, dtype: DType = INT64) -> Term:
+    """The element at a whole coordinate. It is in bounds whatever the coordinate, if the axis is not empty.
+
+    `dtype` must hold twice the extent.
+    """
+    tame = select(all_of(coordinate >= 0, coordinate < 2 ** (dtype.bits - 2)), coordinate, 0)
+    return clamp(cast(tame, dtype), 0, cast(clamp(extent - 1, 0, dtype.highest), dtype))
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,16 @@ def grid_sample(op: Call, x: Value, grid: Value, mode: Term, padding: Term, alig
         return op.compute(grid.shape[:-1], element, dtype)
 
     points = list(map(coordinates, range(len(plane))))
+    # Few processors convert floats to wider integers, or multiply those, a vector at a time.
+    counted = INT32 if op.assume(math.prod(plane) < 2**30) else INT64
+    flat = x.reshaped((*x.shape[:2], math.prod(plane))) if x.to_storage is None else None
+
+    def value_at(image: Term, channel: Term, wholes: list[Term]) -> Term:
+        place = [position_at(whole, extent, counted) for whole, extent in zip(wholes, plane, strict=True)]
+        if flat is None:
+            return x.read((image, channel, *(cast(each, INDEX) for each in place)))
+        offset = flat_index(tuple(place), tuple(cast(extent, counted) for extent in plane))
+        return flat.read((image, channel, cast(maximum(offset, 0), INDEX)))
 
     def element(image: Term, channel: Term, *indices: Term) -> Term:
         parts = []
@@ -107,7 +120,7 @@ def grid_sample(op: Call, x: Value, grid: Value, mode: Term, padding: Term, alig
         ):
             wholes, weight = [whole for whole, _ in taps], math.prod(weight for _, weight in taps)
             held = all_of(*(all_of(w >= 0, w <= a.last) for w, a in zip(wholes, along, strict=True)))
-            value = x.read((image, channel, *(cast(each, INDEX) for each in map(position_at, wholes, plane))))
+            value = value_at(image, channel, wholes)
             parts.append(select(held, value, 0) * weight if len(plane) == 2 else select(held, value * weight, 0))
         return functools.reduce(add, parts)
 

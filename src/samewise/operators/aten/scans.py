@@ -71,4 +71,4 @@ def cumulative_extreme(op: Call, x: Value, dim: int) -> tuple[Value, Value]:
         return select(any_of(equal(x.read(i), best[i]), is_nan(x.read(i))), i[dim] if i else 0, 0)
 
     positions = scan(op, x.shape, dim, record, maximum, INT64)
-    return op.compute(x.shape, lambda *i: cast(best[i], x.dtype), x.dtype), positions
+    return best if best.dtype is x.dtype else op.compute(x.shape, lambda *i: best[i], x.dtype), positions

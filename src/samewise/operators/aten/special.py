@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Callable
 
 from samewise.errors import Unsupported
-from samewise.ir.dtypes import FLOAT64
+from samewise.ir.dtypes import FLOAT32, FLOAT64, DType
 from samewise.ir.elements import reduce
 from samewise.ir.expr import Term, dtype_of
 from samewise.ir.scalars import (
@@ -92,14 +92,27 @@ def _inverse_erf_ratio(w: float) -> float:
     return -statistics.NormalDist().inv_cdf(math.exp(-w) / (1 + x) / 2) / math.sqrt(2) / x
 
 
-_CENTRE = Interpolant(_inverse_erf_ratio, 0, 6)
-_TAIL = Interpolant(lambda s: _inverse_erf_ratio(math.exp(s)) / math.exp(s / 2), math.log(6), math.log(705))
+def _inverse_erf_tail(s: float) -> float:
+    return _inverse_erf_ratio(math.exp(s)) / math.exp(s / 2)
 
 
-def _inverse_erf(x: Term, distance: Term) -> Term:
-    """`distance` is `1 - abs(x)`, which the caller may know to more digits than `x` has."""
+_CENTRES = {dtype: Interpolant(_inverse_erf_ratio, 0, 6, dtype) for dtype in (FLOAT32, FLOAT64)}
+_TAILS = {dtype: Interpolant(_inverse_erf_tail, math.log(6), math.log(705), dtype) for dtype in (FLOAT32, FLOAT64)}
+
+
+def _inverse_erf(x: Term, distance: Term, dtype: DType) -> Term:
+    """In float64, for a result of `dtype`. `distance` is `1 - abs(x)`, perhaps to more digits than `x` has."""
     w = -log(distance * (2 - distance))
-    return x * select(equal(distance, 0), math.inf, select(w < 6, _CENTRE(w), _TAIL(log(w)) * sqrt(w)))
+    return x * select(equal(distance, 0), math.inf, select(w < 6, _CENTRES[dtype](w), _TAILS[dtype](log(w)) * sqrt(w)))
+
+
+def _erfinv(x: Term) -> Term:
+    return _inverse_erf(wide := cast(x, FLOAT64), 1 - abs(wide), dtype_of(x))
+
+
+def _inverse_normal_cdf(x: Term) -> Term:
+    p = cast(x, FLOAT64)
+    return _inverse_erf(2 * p - 1, 2 * minimum(p, 1 - p), dtype_of(x)) * math.sqrt(2)
 
 
 def _digamma(x: Term) -> Term:
@@ -210,8 +223,8 @@ float_functions(
     {
         "special_erfcx": in_double(_scaled_erfc),
         "special_log_ndtr": in_double(_log_normal_cdf),
-        "erfinv special_erfinv": in_double(lambda x: _inverse_erf(x, 1 - abs(x))),
-        "special_ndtri": in_double(lambda p: _inverse_erf(2 * p - 1, 2 * minimum(p, 1 - p)) * math.sqrt(2)),
+        "erfinv special_erfinv": _erfinv,
+        "special_ndtri": _inverse_normal_cdf,
         "digamma special_digamma special_psi": in_double(_digamma),
         "special_zeta": in_double(_zeta),
         "igamma special_gammainc": short_of_double(lambda a, x: _incomplete_gammas(a, x)[0]),
