@@ -19,7 +19,7 @@ from samewise.ir.tiled import Product
 
 HOST = TARGETS[runnable_targets()[0]]
 # About twice what one layer of Gaussian weights gets.
-ERRORS = {"int16": 2e-3, "int8 weights": 1.3e-2, "int8": 5e-2, "int4 weights": 2e-1}
+ERRORS = {"int16": 2e-3, "int8 weights": 1.3e-2, "int8": 5e-2, "coarse int8": 8e-2, "int4 weights": 2e-1}
 
 
 @pytest.mark.parametrize("name", ERRORS)

@@ -80,6 +80,7 @@ _EVERY = (
     Format("int16", _WIDE, Range(16, 32700, 65000), group=512),
     Format("int8 weights", _WIDE, Range(8, 127), group=128),
     Format("int8", Range(8, 127, 176), Range(8, 127, 176), group=128, strands=2),
+    Format("coarse int8", Range(8, 127, 174), Range(8, 127, 174), group=384, strands=2),
     Format("int4 weights", _WIDE, Range(4, 7.49), group=64),
     Format("split bfloat16", _FLOAT, _FLOAT, group=_WHOLE_ROW, operands=BFLOAT16, parts=2),
     Format("bfloat16", _FLOAT, _FLOAT, group=_WHOLE_ROW, operands=BFLOAT16),

@@ -7,6 +7,7 @@ the same samples give the same plan.
 
 from __future__ import annotations
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -32,7 +33,9 @@ _RATING_CYCLES, _RATING_SAMPLES = 2.5e9, (3, 8)
 _TRIAL_CYCLES, _TRIAL_SAMPLES = 6e9, (6, 32)
 _MOST_FIRST_TRIALS = 3
 # Another trial must promise to take off this share of the cycles.
-_LEAST_GAIN = 0.015
+_LEAST_GAIN = 0.01
+# The load that the next trial aims at.
+_AIM = 0.93
 # One trial corrects the guessed errors by no more than this factor.
 _MOST_CORRECTION = 8.0
 # An error under this share of the guess is no reason to climb: the general program may have answered the samples.
@@ -84,14 +87,19 @@ class Calibration:
         """Finds the height with a `few` samples, and then steps down until all samples agree."""
         best, trial = 0, Trial(self.runner, PrecisionPlan())
         rungs, failed = ladder.highest(self._margin * self._tolerance), len(ladder.errors)
+        loads: dict[int, float] = {}
         for _ in range(_MOST_FIRST_TRIALS):
             if ladder.cycles[rungs] >= ladder.cycles[best] * (1 - _LEAST_GAIN):
                 break
-            load = self._load(attempt := Trial(self.runner, ladder.plan(rungs)), few)
+            load = loads[rungs] = self._load(attempt := Trial(self.runner, ladder.plan(rungs)), few)
             best, trial, failed = (rungs, attempt, failed) if load <= 1 else (best, trial, rungs)
             if load * self._margin * self._tolerance < ladder.errors[rungs] * _IMPLAUSIBLE and load <= 1:
                 break
-            rungs = min(_corrected(ladder, rungs, load), failed - 1)
+            if best and math.isfinite(loads.get(failed, math.inf)):
+                share = (_AIM - loads[best]) / (loads[failed] - loads[best])
+                rungs = ladder.highest(max(ladder.errors[best] * (1 - share) + ladder.errors[failed] * share, 0))
+            else:
+                rungs = min(_corrected(ladder, rungs, load), failed - 1)
         else:
             if not best:
                 best, trial = rungs, Trial(self.runner, ladder.plan(rungs))
@@ -126,8 +134,8 @@ class Calibration:
 
 
 def _corrected(ladder: Ladder, rungs: int, load: float) -> int:
-    """The height to try next, a little under the one at which the load would be just 1."""
-    factor = min(max(0.93 / max(load, 1e-9), 1 / _MOST_CORRECTION), _MOST_CORRECTION)
+    """The height to try next, if the load goes with the guessed error."""
+    factor = min(max(_AIM / max(load, 1e-9), 1 / _MOST_CORRECTION), _MOST_CORRECTION)
     return ladder.highest(ladder.errors[rungs] * factor)
 
 

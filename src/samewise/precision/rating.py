@@ -32,7 +32,7 @@ from samewise.runtime.variant import Variant
 class Rater(Interposer):
     """Notes each run of a variant, to be replayed. `cycles` are those of all the runs, with nothing lowered.
 
-    If the model can `generate`, a sample is a prompt, and its layers are also rated for a reply of the same length.
+    If the model can `generate`, a sample is a prompt, and its layers are also rated for a reply of half its length.
     That comes a row at a time, so its cost is the bytes of the weights. Its error needs no samples of its own: a row's
     rounding does not depend on the other rows, and so each position of a prompt has that of a step of decoding.
     """
@@ -92,7 +92,7 @@ class Rater(Interposer):
             for rounding in (None, *ROUNDINGS):
                 self._costs[layer][rounding] += _cycles(target, hint, node, rounding)
                 if self._generates and isinstance(node, MatMul):
-                    self._costs[layer][rounding] += cycles_row_by_row(target, hint, node, rounding)
+                    self._costs[layer][rounding] += cycles_row_by_row(target, hint, node, rounding) / 2
 
 
 def _cycles(target: Target, hint: Evaluator, node: Contraction, rounding: Rounding | None) -> float:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -55,12 +56,13 @@ class Balance(NamedTuple):
 class Harm(NamedTuple):
     """The squared error of the results, if an operand had noise as large as the elements of each row or column are.
 
-    `plain` is for the activations as they are, and the others are for the operands after balancing.
+    `plain` and `plain_weights` are for the operands as they are, and the others are for them after balancing.
     """
 
     plain: float = 0.0
     activations: float = 0.0
     weights: float = 0.0
+    plain_weights: float = 0.0
 
 
 class _Operands(NamedTuple):
@@ -141,11 +143,13 @@ def harms_of(visit: Visit, balances: Mapping[Layer, Balance], random: torch.Gene
 
     with torch.inference_mode(False), torch.enable_grad(), contextlib.suppress(RuntimeError, GuardFailed):
         results = [x for x in _replay(visit, tapped) if isinstance(x, torch.Tensor) and x.requires_grad]
-        torch.autograd.backward(results, [_probe(x.detach(), random) for x in results])
+        # The tolerance bounds each result, and not their sum. So many of a kind, as a cache has, count as their mean.
+        alike = Counter(x.shape for x in results)
+        torch.autograd.backward(results, [_probe(x.detach(), random) / alike[x.shape] ** 0.5 for x in results])
     steps = ((id(visit.trace.steps[number]), layer) for number, layer in visit.layers.items())
     found = ((layer, taps[step].harm if step in taps else Harm()) for step, layer in steps if step not in idle)
     # Where autograd has given up or is cut off, the best guess is that a relative error passes through as it is.
-    return [(layer, harm if all(harm) else Harm(1.0, 1.0, 1.0)) for layer, harm in found]
+    return [(layer, harm if all(harm) else Harm(1.0, 1.0, 1.0, 1.0)) for layer, harm in found]
 
 
 def _watched(x: torch.Tensor) -> torch.Tensor:
@@ -166,7 +170,7 @@ class _Tap:
         result.register_hook(self._rate)  # type: ignore[no-untyped-call]
 
     def _rate(self, gradient: torch.Tensor) -> None:
-        self.harm = Harm(*[float(gradient.float().square().sum() * self._mean_square)] * 3)
+        self.harm = Harm(*[float(gradient.float().square().sum() * self._mean_square)] * 4)
 
 
 class _NoiseTap(_Tap):
@@ -203,17 +207,18 @@ class _OperandTap(_Tap):
             gradient = gradient.movedim(1, -1)
         squares = self._operands.squares(self._weights)
         gradient = gradient.reshape(-1, len(squares))
-        self._totals, self._norms = gradient.sum(0), squares @ self._gains**-2
-        pairs = zip(rows, (squares.sum(1), self._norms), strict=True)
+        self._totals, self._norms = gradient.sum(0), (squares.sum(1), squares @ self._gains**-2)
+        pairs = zip(rows, self._norms, strict=True)
         self.harm = Harm(*(float(sizes.reshape(-1) @ (gradient.square() @ norms)) for sizes, norms in pairs))
 
     def _rate_weights(self, weights: torch.Tensor) -> None:
         """All rows meet the same rounded weights, so their errors need not average out."""
         assert weights.grad is not None
         gradient, weights.grad = self._operands.matrix(weights.grad), None
+        plain = torch.linalg.vector_norm(gradient.flatten(1), dim=1).square() @ self._norms[0] / gradient[0].numel()
         centred = gradient.addcmul_(self._totals[:, None, None], self._centres[:, None], value=-1).square_()
         sizes = centred.flatten(1) @ (self._gains**2).repeat_interleave(centred.shape[2]) / centred[0].numel()
-        self.harm = self.harm._replace(weights=float(sizes @ self._norms))
+        self.harm = self.harm._replace(weights=float(sizes @ self._norms[1]), plain_weights=float(plain))
 
 
 def _slot(step: Step, position: int) -> Slot:

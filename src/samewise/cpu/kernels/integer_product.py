@@ -29,11 +29,14 @@ def integer_product_kernel(node: IntegerProduct, context: Context) -> Kernel:
 
 
 def copy_balanced(emit: Emitter, node: IntegerProduct, source: Register, place: Register) -> None:
-    """Copies one tap of a row, ready to be rounded. A last vector runs over into what is written next."""
+    """Copies one tap of a row, ready to be rounded. One that is shorter than a vector runs over into what follows."""
     frame, f, depth, lanes = emit.frame, emit.f, node.depth, emit.frame.target.lanes
     count = 2 * lanes if depth.extent % (2 * lanes) == 0 else lanes
-    with f.loop(0, frame.size(depth.extent), count) as k:
-        mask = emit.vector_at(depth, k).active
+    # A last vector that overlaps the one before it costs less than masks.
+    overlaps = depth.extent > lanes and depth.extent % lanes
+    with f.loop(0, frame.size(depth.extent), count) as first:
+        k = f.minimum(first, frame.size(depth.extent - lanes)) if overlaps else first
+        mask = None if overlaps else emit.vector_at(depth, k).active
         x = f.load(source.at(k), lanes=count, mask=mask)
         if node.balance:
             gains, shifts = (f.load(frame.pointer(t).at(k), lanes=count, mask=mask) for t in node.balance)

@@ -15,14 +15,11 @@ from samewise.codegen.builder import Register, Variable
 from samewise.codegen.instructions import kind_of
 from samewise.codegen.kernel import Frame
 from samewise.cpu.kernels.tiles import Prefetch, prefetch_near
-from samewise.ir.formats import CHUNK, FORMATS, Format
+from samewise.cpu.kernels.words import ROUNDER, Words, anywhere, larger
+from samewise.ir.formats import CHUNK, TINY, Format
 from samewise.ir.tiled import IntegerWeights, Tile
 
 _VECTOR_BYTES = 4 * CHUNK
-# More than all the squares of a group that underflow, so a scale is never too small, nor zero.
-_LEAST_SQUARE = 2.0**-100
-# Adding this rounds a float to a whole number, which is then in its low bits.
-_ROUNDER = 1.5 * 2.0**23
 
 Combine = Callable[[Register, Register], Register]
 
@@ -43,7 +40,7 @@ class IntegerTiles:
         self.format: Format = weights.format
         self.dot, self.lanes = frame.target.dot_for(self.format), frame.target.lanes
         self.width, self.groups, self.size = tile.vectors * self.lanes, weights.groups, weights.group_size
-        self._rows_per_vector = 4 // self.dot.left.itemsize
+        self._words, self._rows_per_vector = Words(frame, self.format), 4 // self.dot.left.itemsize
         self._chunk_bytes = -(-tile.rows // self._rows_per_vector) * _VECTOR_BYTES
         self._group_bytes = _VECTOR_BYTES + self.size // CHUNK * self._chunk_bytes
         self.tile_bytes = self.groups * self._group_bytes
@@ -111,7 +108,7 @@ class IntegerTiles:
         for n, i in itertools.product(range(len(panels)), range(height)):
             scale = f.load(rows.at(i))
             for j, cell in enumerate(tiles[n][i]):
-                total = self._as_floats(cell.get()) * f.load(owns[n].scales.at(j * self.lanes), lanes=self.lanes)
+                total = self._words.as_floats(cell.get()) * f.load(owns[n].scales.at(j * self.lanes), lanes=self.lanes)
                 offset = (n + i) * self.width + j * self.lanes
                 f.store(f.fma(total, scale, f.load(earlier.at(offset), lanes=self.lanes)), sums.at(offset))
 
@@ -130,20 +127,20 @@ class IntegerTiles:
                 x = f.load(row.at(k), lanes=CHUNK)
                 cell.set(f.fma(x, x, cell.get()))
         squares, add = [cell.get() for cell in cells], Register.__add__
-        total = _across_lanes(squares, add, add if self.format.strands == 1 else _larger)
+        total = _across_lanes(squares, add, add if self.format.strands == 1 else larger)
         is_infinite = total.equals(math.inf)
-        with f.when(f.call(f"llvm.vector.reduce.or.{is_infinite.mangled}", [is_infinite], "i1")):
+        with f.when(anywhere(is_infinite)):
             f.store(f.constant(1, "i8"), self._overflow)
         bound = total * norm**-2
         if peak < norm:
             # A lane's sum is at least its largest square.
-            bound = _larger(bound, _across_lanes(squares, _larger, _larger) * peak**-2)
-        return f.intrinsic("sqrt", bound + _LEAST_SQUARE)
+            bound = larger(bound, _across_lanes(squares, larger, larger) * peak**-2)
+        return f.intrinsic("sqrt", bound + TINY)
 
     def _rounded(self, rows: list[Register], factors: Sequence[Register]) -> list[Register]:
         """The vectors of a chunk."""
         f, left = self.f, self.dot.left
-        rounder = _ROUNDER + (0 if left.is_signed else 1 << left.bits - 1)
+        rounder = ROUNDER + self._words.offset
         pairs = zip(rows, factors, strict=True)
         vectors = [f.fma(x, factor, rounder) for x, factor in pairs]
         if left.is_float:
@@ -177,25 +174,12 @@ class IntegerTiles:
             vectors = [*low, *(f.binary("ashr", each, 4) for each in vectors)]
         return [each.convert("sitofp", "float") if right.is_float else each for each in vectors]
 
-    def _as_floats(self, sums: Register) -> Register:
-        f = self.f
-        if sums.kind == "i16":
-            # A column has a lane for each strand, and the dot of int16 adds neighbours.
-            widening = self.frame.target.dot_for(FORMATS["int16"])
-            sums = widening.add(f.constant(0, "i32", self.lanes), sums, f.constant(1, "i16", sums.lanes))
-        return sums.convert("sitofp", "float")
-
 
 def _narrowed(a: Register, b: Register) -> Register:
     """Two vectors as one of narrower lanes, in the order in which x86 packs them: a half of each in turn."""
     kind, n = f"i{int(a.kind[1:]) // 2}", a.lanes
     picks = [first + k for first in (0, 2 * n, n, 3 * n) for k in range(0, n, 2)]
     return a.function.shuffle(a.reinterpret(kind), b.reinterpret(kind), picks)
-
-
-def _larger(a: Register, b: Register) -> Register:
-    """Of floats that are not negative. Their bits have the same order, with NaN above all."""
-    return a.function.intrinsic("umax", a.reinterpret("i32"), b.reinterpret("i32")).reinterpret("float")
 
 
 def _across_lanes(vectors: Sequence[Register], within: Combine, between: Combine) -> Register:
