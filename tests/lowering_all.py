@@ -32,13 +32,13 @@ class Layers(nn.Module):
 
 
 @contextlib.contextmanager
-def lowered_to(name, **changes):
+def lowered_to(name, side=None, **changes):
     """`changes` are made to this machine's target."""
     lower = variant.lower_recording
 
     def marked(*args, **kwargs):
         graph = lower(*args, **kwargs)
-        rounding = Rounding(FORMATS[name], side=4 if name == "int16" else None)
+        rounding = Rounding(FORMATS[name], side=side or (4 if name == "int16" else None))
         return apply_plan(graph, PrecisionPlan(dict.fromkeys(layers_of(graph).values(), rounding)))
 
     with pytest.MonkeyPatch.context() as patch, target_with(**changes):

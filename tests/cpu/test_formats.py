@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import samewise
-from inspecting import program_of
+from inspecting import kernels_of, program_of
 from lowering_all import Layers, kernels_in, lowered_to, relative_error
 from sameness import assert_same_as_eager
 from samewise.codegen import dots, llvm
@@ -47,9 +47,10 @@ def test_the_tiles_of_avx512_give_the_same_on_many_threads(name, monkeypatch):
         assert torch.equal(fast(x[1:2]), fast(x)[1:2])
 
 
-@pytest.mark.parametrize("name", ["int16", "int8"])
+@pytest.mark.parametrize("name", ["int16", "int8", "int8 weights"])
 def test_every_dot_gives_the_same_sums(name):
-    model, x = nn.Linear(300, 21, bias=False), torch.randn(13, 300)
+    model, x = nn.Linear(700, 21, bias=False), torch.randn(45, 700)
+    x[:20, 3], x[20:30, 4] = 1e6, -1e6
     results = []
     pairs = [(dots.PMADDWD, dots.PMADDUBSW), (dots.DPWSSD, dots.DPBUSD), (dots.DPWSSD, dots.SDOT)]
     for pair in pairs:
@@ -120,3 +121,12 @@ def test_weights_of_16_bits_stay_at_that_width(dtype):
     program.build()
     products = [node for node in program.executable.graph.nodes if isinstance(node, Product)]
     assert [node.panels.dtype.itemsize for node in products] == [2, 2]
+
+
+@pytest.mark.parametrize(("name", "side"), [("int8", 2), ("int8", 4), ("int8 weights", 4)])
+def test_winograds_method_magnifies_the_error_of_8_bits_as_the_ladder_expects(name, side):
+    model, x = nn.Conv2d(32, 32, 3, padding=1, bias=False), torch.randn(2, 32, 13, 18)
+    with lowered_to(name, side):
+        assert [each.kind for each in kernels_of(model, x, with_folded=False)].count("winograd") == 1
+        error = relative_error(samewise.compile(model, (x,))(x), model(x))
+    assert 0.1 < error / (ERRORS[name] * {2: 3, 4: 15}[side] ** 0.5) < 0.6

@@ -17,7 +17,7 @@ class Dot:
 
     A core starts `per_cycle` of them in a cycle. `intrinsic` is LLVM's name, with `{bits}` for the width of a vector.
     One without an intrinsic is emulated. One that `only_multiplies` needs an addition after it. Integer sums
-    wrap around.
+    wrap around. Where Winograd's inner product pays for narrow weights, it does the work of `paired_per_cycle`.
 
     One with several `rows` works on AMX's tiles. It is like `rows` dots for each of that many vectors of sums.
     """
@@ -31,6 +31,7 @@ class Dot:
     intrinsic: str | None = None
     only_multiplies: bool = False
     rows: int = 1
+    paired_per_cycle: float = 0
 
     @property
     def products_per_word(self) -> int:
@@ -89,10 +90,10 @@ class Dot:
 FMA = Dot("fma", FLOAT32, FLOAT32, FLOAT32, 1, 2)
 
 # Their additions take the place of a multiplication now and then.
-PMADDWD = Dot("vpmaddwd", INT16, INT16, INT32, 2, 1.55, "llvm.x86.avx2.pmadd.wd", only_multiplies=True)
+PMADDWD = Dot("vpmaddwd", INT16, INT16, INT32, 2, 1.55, "llvm.x86.avx2.pmadd.wd", True, paired_per_cycle=1.6)
 PMADDUBSW = Dot("vpmaddubsw", UINT8, INT8, INT16, 2, 1.55, "llvm.x86.avx2.pmadd.ub.sw", only_multiplies=True)
 # On Intel's cores, additions of 512 bits have no port of their own.
-PMADDWD_512 = dataclasses.replace(PMADDWD, per_cycle=1.05, intrinsic="llvm.x86.avx512.pmaddw.d.512")
+PMADDWD_512 = dataclasses.replace(PMADDWD, per_cycle=1.05, paired_per_cycle=0, intrinsic="llvm.x86.avx512.pmaddw.d.512")
 PMADDUBSW_512 = dataclasses.replace(PMADDUBSW, per_cycle=1.05, intrinsic="llvm.x86.avx512.pmaddubs.w.512")
 DPWSSD = Dot("vpdpwssd", INT16, INT16, INT32, 2, 2, "llvm.x86.avx512.vpdpwssd.{bits}")
 DPBUSD = Dot("vpdpbusd", UINT8, INT8, INT32, 4, 2, "llvm.x86.avx512.vpdpbusd.{bits}")

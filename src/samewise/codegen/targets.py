@@ -49,6 +49,11 @@ class Target:
         """The fastest that holds the format's numbers. For integers, all give the same sums."""
         return max(self._dots_for(form), key=lambda dot: dot.rate)
 
+    def pairs(self, form: Format) -> bool:
+        """Whether products take Winograd's inner product. An activation plus a narrow weight still fits the dot."""
+        dot = self.dot_for(form)
+        return dot.paired_per_cycle > 0 and form.activations.peak + form.weights.peak < dot.right.highest
+
     def _dots_for(self, form: Format) -> list[Dot]:
         if form.operands is None:
             plain = (dots.FMA, *(dot for dot in self.dots if dot.rows == 1 and not dot.sum.is_float))

@@ -75,13 +75,15 @@ class Format:
 # Rounding adds at most half the root of a strand's length to its norm. With that, the products of these norms are
 # still under 2**31, and for int8 under 2**15.
 _WIDE = Range(16, 32700, 32700)
+# This leaves room to add a narrow weight.
+_ROOMY = Range(16, 32600, 32600)
 _FLOAT, _WHOLE_ROW = Range(16, math.inf), 1 << 48
 _EVERY = (
     Format("int16", _WIDE, Range(16, 32700, 65000), group=512),
-    Format("int8 weights", _WIDE, Range(8, 127), group=128),
+    Format("int8 weights", _ROOMY, Range(8, 127), group=128),
     Format("int8", Range(8, 127, 176), Range(8, 127, 176), group=128, strands=2),
     Format("coarse int8", Range(8, 127, 174), Range(8, 127, 174), group=384, strands=2),
-    Format("int4 weights", _WIDE, Range(4, 7.49), group=64),
+    Format("int4 weights", _ROOMY, Range(4, 7.49), group=64),
     Format("split bfloat16", _FLOAT, _FLOAT, group=_WHOLE_ROW, operands=BFLOAT16, parts=2),
     Format("bfloat16", _FLOAT, _FLOAT, group=_WHOLE_ROW, operands=BFLOAT16),
     Format("full int8", Range(8, 127), Range(8, 127), group=512, operands=INT8, substitute="int8 weights"),

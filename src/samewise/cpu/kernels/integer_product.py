@@ -15,6 +15,7 @@ from samewise.codegen.kernel import Context, Frame, Kernel
 from samewise.cpu.kernels.epilogues import TileEpilogue
 from samewise.cpu.kernels.grid import Grid
 from samewise.cpu.kernels.integer_tiles import IntegerTiles
+from samewise.cpu.kernels.paired_tiles import PairedTiles
 from samewise.cpu.kernels.tiles import WEIGHT_BYTES_PER_CYCLE, Prefetch, by_height, heights_up_to, outgrows_caches
 from samewise.ir.expr import variable
 from samewise.ir.layout import as_one_axis, linear_in
@@ -22,6 +23,8 @@ from samewise.ir.tiled import IntegerProduct
 
 # This much of a panel stays in the first-level cache while the tiles of a block pass.
 _PIECE_BYTES = 16 << 10
+# From this many rows on, a block is worth a widened copy of narrow weights.
+_FEWEST_PAIRED_ROWS = 16
 
 
 def integer_product_kernel(node: IntegerProduct, context: Context) -> Kernel:
@@ -47,7 +50,9 @@ def copy_balanced(emit: Emitter, node: IntegerProduct, source: Register, place: 
 class _Generator:
     def __init__(self, node: IntegerProduct, frame: Frame) -> None:
         self.node, self.frame, self.f, self.emit = node, frame, frame.function, Emitter(frame)
-        self.tiles = IntegerTiles(frame, node.tile, node.weights, frame.pointer(node.overflow))
+        parts = frame, node.tile, node.weights, frame.pointer(node.overflow)
+        self.paired = PairedTiles(*parts) if frame.target.pairs(node.weights.format) else None
+        self.tiles = self.paired.narrow if self.paired else IntegerTiles(*parts)
         self.height, self.width = node.tile.rows, self.tiles.width
         self.rows, self.panels = math.prod(v.extent for v in node.rows), -(-node.column.extent // self.width)
         self.depth = node.depth.extent * math.prod(v.extent for v in node.taps)
@@ -108,17 +113,22 @@ class _Generator:
             with f.loop(0, frame.size(self.tiles.groups * self.tiles.size - self.depth), lanes) as k:
                 f.store(f.constant(0.0, "float", lanes), place.get().at(k))
         rows = [self.floats.at(f.minimum(count - 1, i) * stride) for i in range(self.heights[-1])]
-        self.tiles.pack(rows, packed)
+        (self.paired or self.tiles).pack(rows, packed)
 
     def _multiply(self, first: Register, count: Register, number: Register, leap: Register) -> None:
-        frame, f, tiles = self.frame, self.f, self.tiles
-        groups, piece = frame.size(tiles.groups), frame.size(max(_PIECE_BYTES // tiles.weight_group_bytes, 1))
+        frame, f, tiles, paired = self.frame, self.f, self.tiles, self.paired
+        fitting = max(_PIECE_BYTES // (paired or tiles).weight_group_bytes, 1)
+        groups, piece, is_tall = frame.size(tiles.groups), frame.size(fitting), count >= _FEWEST_PAIRED_ROWS
         panel, left = tiles.panel(number), number * self.width
         with f.loop(0, groups, piece) as start:
             end = f.minimum(start + piece, groups)
             is_last = end.equals(groups)
             following = tiles.moved(panel, end + f.select(is_last, leap * groups, 0))
             prefetch = Prefetch(following.integers, (count + (self.height - 1)) // self.height, tiles.round_bytes)
+            if paired is not None:
+                wide = paired.room(panel, start, fitting)
+                with f.when(is_tall), f.loop(start, end) as group:
+                    paired.widen(panel, wide, group)
             with f.loop(0, count, self.height) as row:
                 sums, packed = self.sums.at(f.select(piece < groups, row * self.width, 0)), self._packed_at(row)
 
@@ -128,6 +138,10 @@ class _Generator:
 
                 with f.when(is_last & self.is_large):
                     self.epilogue.prefetch(first + row, left)
-                by_height(f, count - row, self.heights, tile)
+                if paired is not None:
+                    with f.when(is_tall), f.loop(start, end) as group:
+                        paired.add_group(self.height, packed, wide, group, sums, prefetch)
+                with contextlib.nullcontext() if paired is None else f.when(~is_tall):
+                    by_height(f, count - row, self.heights, tile)
                 with f.when(is_last):
                     self.epilogue.store(sums, first + row, f.minimum(count - row, self.height), left)

@@ -19,7 +19,7 @@ from samewise.cpu.kernels.words import ROUNDER, Words, anywhere, larger
 from samewise.ir.formats import CHUNK, TINY, Format
 from samewise.ir.tiled import IntegerWeights, Tile
 
-_VECTOR_BYTES = 4 * CHUNK
+VECTOR_BYTES = 4 * CHUNK
 
 Combine = Callable[[Register, Register], Register]
 
@@ -41,8 +41,9 @@ class IntegerTiles:
         self.dot, self.lanes = frame.target.dot_for(self.format), frame.target.lanes
         self.width, self.groups, self.size = tile.vectors * self.lanes, weights.groups, weights.group_size
         self._words, self._rows_per_vector = Words(frame, self.format), 4 // self.dot.left.itemsize
-        self._chunk_bytes = -(-tile.rows // self._rows_per_vector) * _VECTOR_BYTES
-        self._group_bytes = _VECTOR_BYTES + self.size // CHUNK * self._chunk_bytes
+        self.steps_per_chunk = CHUNK // self.dot.products_per_word
+        self._chunk_bytes = -(-tile.rows // self._rows_per_vector) * VECTOR_BYTES
+        self._group_bytes = VECTOR_BYTES + self.size // CHUNK * self._chunk_bytes
         self.tile_bytes = self.groups * self._group_bytes
         self.round_bytes = CHUNK * self.width * self.format.weights.bits // 8
         self.weight_group_bytes = self.size // CHUNK * self.round_bytes
@@ -51,16 +52,16 @@ class IntegerTiles:
         """Rounds rows of floats, which are padded with zeros to whole groups."""
         frame, f, size = self.frame, self.f, self.frame.size(self.size)
         with f.loop(0, frame.size(self.groups)) as group:
-            sources, place = [row.at(group * size) for row in rows], packed.at(group * self._group_stride(), "i8")
+            sources, place = [row.at(group * size) for row in rows], self._group_at(packed, group)
             steps = self._steps(sources, size)
             f.store(steps, place)
             inverses = f.binary("fdiv", 1.0, steps)
             factors = [f.like(f.lane(inverses, i), "float", CHUNK) for i in range(len(rows))]
             with f.loop(0, size, CHUNK) as k:
-                chunk = place.at(k * (self._chunk_bytes // CHUNK) + _VECTOR_BYTES, "i8")
+                chunk = place.at(k * (self._chunk_bytes // CHUNK) + VECTOR_BYTES, "i8")
                 values = [f.load(source.at(k), lanes=CHUNK) for source in sources]
                 for i, vector in enumerate(self._rounded(values, factors)):
-                    f.store(vector, chunk.at(i * _VECTOR_BYTES, "i8"))
+                    f.store(vector, chunk.at(i * VECTOR_BYTES, "i8"))
 
     def panel(self, number: Register) -> Panel:
         """The first group of that panel."""
@@ -88,22 +89,15 @@ class IntegerTiles:
 
         Only a single row may have more panels `beside` the first. Their sums follow one another.
         """
-        f, dot, panels = self.f, self.dot, (panel, *beside)
-        rows, owns = packed.at(group * self._group_stride(), "i8"), [self.moved(each, group) for each in panels]
-        tiles = [self._accumulators(height, own) for own in owns]
+        f, panels = self.f, (panel, *beside)
+        rows, owns = self._group_at(packed, group), [self.moved(each, group) for each in panels]
+        tiles = [self._accumulators(height, rows, own) for own in owns]
         with f.loop(0, self.frame.size(self.size // CHUNK)) as k:
-            chunk, steps = rows.at(k * self._chunk_bytes + _VECTOR_BYTES, "i8"), CHUNK // dot.products_per_word
             integers = [own.integers.at(k * self.round_bytes, "i8") for own in owns]
             if prefetch is not None:
                 prefetch.fetch()
                 prefetch_near(integers[0], self.round_bytes, height)
-            for step, (place, cells) in itertools.product(range(steps), zip(integers, tiles, strict=True)):
-                right = self._load_weights(place.at(step * self.round_bytes // steps, "i8"))
-                for i, row in enumerate(cells):
-                    word = f.load(chunk.at(self._offset(i, step * dot.products_per_word), "i8"), "float")
-                    left = f.like(word, "float", self.lanes).reinterpret(kind_of(dot.left))
-                    for cell, vector in zip(row, right, strict=True):
-                        cell.set(dot.add(cell.get(), left, vector))
+            self._add_chunk(self._chunk_at(rows, k), list(zip(integers, tiles, strict=True)))
         earlier = f.select(group.equals(0), self._zeros(), sums)
         for n, i in itertools.product(range(len(panels)), range(height)):
             scale = f.load(rows.at(i))
@@ -112,8 +106,20 @@ class IntegerTiles:
                 offset = (n + i) * self.width + j * self.lanes
                 f.store(f.fma(total, scale, f.load(earlier.at(offset), lanes=self.lanes)), sums.at(offset))
 
-    def _group_stride(self) -> Register:
-        return self.frame.size(self._group_bytes)
+    def _add_chunk(self, chunk: Register, tiles: Sequence[tuple[Register, list[list[Variable]]]]) -> None:
+        """`tiles` has the chunk's weights and the sums, for each panel."""
+        for step, (integers, cells) in itertools.product(range(self.steps_per_chunk), tiles):
+            right = self.load_weights(integers, step)
+            for i, row in enumerate(cells):
+                left = self._broadcast(chunk, i, step)
+                for cell, vector in zip(row, right, strict=True):
+                    cell.set(self.dot.add(cell.get(), left, vector))
+
+    def _group_at(self, packed: Register, group: Register) -> Register:
+        return packed.at(group * self.frame.size(self._group_bytes), "i8")
+
+    def _chunk_at(self, head: Register, number: Register) -> Register:
+        return head.at(number * self._chunk_bytes + VECTOR_BYTES, "i8")
 
     def _zeros(self) -> Register:
         return self.f.zeros(4 * self.tile.rows * self.width)
@@ -150,12 +156,13 @@ class IntegerTiles:
             vectors = [_narrowed(vectors[i], vectors[min(i + 1, len(vectors) - 1)]) for i in range(0, len(vectors), 2)]
         return vectors
 
-    def _offset(self, row: int, k: int) -> int:
-        """Of an element in its chunk, in bytes."""
-        (vector, member), (half, rest) = divmod(row, self._rows_per_vector), divmod(k, 4)
-        return vector * _VECTOR_BYTES + half * _VECTOR_BYTES // 2 + (4 * member + rest) * self.dot.left.itemsize
+    def _broadcast(self, chunk: Register, row: int, step: int) -> Register:
+        """A word of that row, in every lane."""
+        (vector, member), (half, rest) = divmod(row, self._rows_per_vector), divmod(step * self._words.length, 4)
+        offset = vector * VECTOR_BYTES + half * VECTOR_BYTES // 2 + (4 * member + rest) * self.dot.left.itemsize
+        return self._words.broadcast(chunk.at(offset, "i8")).reinterpret(kind_of(self.dot.left))
 
-    def _accumulators(self, height: int, panel: Panel) -> list[list[Variable]]:
+    def _accumulators(self, height: int, head: Register, panel: Panel) -> list[list[Variable]]:
         f, kind, lanes = self.f, kind_of(self.dot.sum), self.lanes * 32 // self.dot.sum.bits
         starts = [
             f.constant(0, kind, lanes) if panel.starts is None else f.load(panel.starts.at(j), kind, lanes)
@@ -163,8 +170,9 @@ class IntegerTiles:
         ]
         return [[f.variable(start) for start in starts] for _ in range(height)]
 
-    def _load_weights(self, place: Register) -> list[Register]:
+    def load_weights(self, chunk: Register, step: int) -> list[Register]:
         """The vectors of one step, widened to what the dot takes."""
+        place = chunk.at(step * self.round_bytes // self.steps_per_chunk, "i8")
         f, right, bits = self.f, self.dot.right, self.format.weights.bits
         count, stored = self.lanes * self.dot.products_per_word, f"i{max(bits, 8)}"
         starts = range(0, count * self.tile.vectors // (2 if bits == 4 else 1), count)

@@ -30,8 +30,11 @@ _HALO = 1.5
 _BYTES_PER_CYCLE = 4.0
 
 
-def integer_tile(target: Target, columns: int) -> Tile:
+def integer_tile(target: Target, columns: int, is_paired: bool = False) -> Tile:
     """An even number of vectors, since two share their bytes in int4. One register is left for a product."""
+    if is_paired:
+        # Both operands take twice the registers, and so do their sums.
+        return Tile(4, 2)
     tiles = [Tile(min(8, (target.registers - vectors - 2) // vectors), vectors) for vectors in (4, 2)]
     return min((each for each in tiles if each.rows >= 4), key=lambda each: -columns % (each.vectors * target.lanes))
 
@@ -144,7 +147,10 @@ def _product(
     # Each load of narrow weights takes instructions to widen them, and each row of a tile shares those.
     widening = (dot.right.bits > form.weights.bits) + dot.right.is_float + (form.weights.bits < 8)
     dots = (rows + widening * -(-rows // tile.rows) / 2) * vectors * groups * size / dot.products_per_word
-    multiplying = dots / dot.per_cycle + rows * vectors * groups * _RESCALE
+    multiplying = dots / dot.per_cycle
+    if target.pairs(form) and not is_gathered:
+        multiplying = (rows + 1) * vectors * groups * size / dot.products_per_word / dot.paired_per_cycle
+    multiplying += rows * vectors * groups * _RESCALE
     rounding = groups * (size / 8 * _ROUND + _SCALE) + (0 if is_gathered else depth / lanes * _GATHER + taps * _TAP)
     weight_bytes = vectors * lanes * groups * (size * form.weights.bits // 8 + (4 if dot.left.is_signed else 8))
     return math.hypot(multiplying, weight_bytes / _BYTES_PER_CYCLE) + rows * rounding

@@ -46,7 +46,8 @@ def schedule_integers(
     def weight(own: Term, k: Term) -> Term:
         return matrix[(own, *unflattened(k, extents))]
 
-    tile = integer_tile(scheduler.target, columns := fixed_extent(loops.column))
+    columns = fixed_extent(loops.column)
+    tile = integer_tile(scheduler.target, columns, scheduler.target.pairs(node.rounding.format))
     weights = round_weights(scheduler, node, node.rounding.format, tile, columns, math.prod(extents), weight)
     overflow = overflow_flag(output)
     parts: tuple[Any, ...] = ((), *loops, left, weights.integers, tile, weights, overflow, balance)
