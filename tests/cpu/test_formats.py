@@ -127,6 +127,6 @@ def test_weights_of_16_bits_stay_at_that_width(dtype):
 def test_winograds_method_magnifies_the_error_of_8_bits_as_the_ladder_expects(name, side):
     model, x = nn.Conv2d(32, 32, 3, padding=1, bias=False), torch.randn(2, 32, 13, 18)
     with lowered_to(name, side):
-        assert [each.kind for each in kernels_of(model, x, with_folded=False)].count("winograd") == 1
+        assert [each.kind for each in kernels_of(model, x, target=HOST.name, with_folded=False)].count("winograd") == 1
         error = relative_error(samewise.compile(model, (x,))(x), model(x))
     assert 0.1 < error / (ERRORS[name] * {2: 3, 4: 15}[side] ** 0.5) < 0.6
