@@ -207,3 +207,21 @@ def test_transposed_convolutions_of_other_kinds_are_tiled(options, dtype, kind):
 def test_the_largest_few_are_found_wherever_they_lie_in_a_row(kept):
     rows = torch.stack([torch.arange(300.0), torch.arange(300.0).flip(0), torch.randperm(300).float()])
     assert_same_as_eager(lambda x: x.topk(kept), *((rows[:, :n].clone(),) for n in (300, 40, 56, 97)), variants=1)
+
+
+def test_a_large_stack_along_the_last_axis_is_one_kernel():
+    def model(a, b):
+        return torch.stack([a, b + 1, a * b], -1)
+
+    calls = [(torch.randn(shape), torch.randn(shape)) for shape in ((110, 101), (1, 3), (0, 2))]
+    assert kinds_of_kernels(model, *calls[0]) == ["transpose"]
+    assert_same_as_eager(model, *calls, variants=1)
+
+
+def test_slices_of_several_axes_are_added_as_one_row():
+    def model(x, ids, slices):
+        return x.index_add(0, ids, slices)
+
+    shapes = (3, 5, 7), (1, 1, 1), (9, 20, 25), (2, 0, 3)
+    calls = [(torch.randn(4, *shape), torch.randint(4, (9,)), torch.randn(9, *shape)) for shape in shapes]
+    assert_same_as_eager(model, *calls, variants=1, threads=2)

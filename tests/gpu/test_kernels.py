@@ -201,3 +201,10 @@ def test_a_tensor_of_more_than_four_billion_elements(hardware):
 
 def test_counting(gpu):
     gpu.assert_same(lambda x: x.abs().bincount(), *whole_numbers((5,), (3000,), (0,)))
+
+
+def test_the_states_of_an_alignment_advance_together(gpu):
+    def model(scores, targets, frames, labels):
+        return torch.nn.functional.ctc_loss(scores.log_softmax(2), targets, frames, labels, reduction="none")
+
+    gpu.assert_same(model, (torch.randn(9, 2, 5), torch.randint(1, 5, (2, 4)), *map(torch.tensor, ([9, 6], [4, 1]))))

@@ -14,9 +14,10 @@ _MANGLED = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}
 # Without the width, LLVM splits 512-bit vectors in two.
 _WHOLE_VECTORS = '"min-legal-vector-width"="512"'
 _REGISTER = re.compile(r"%r\d+")
-# The instructions on indices and masks, which cannot trap and do not touch memory.
+# The instructions on indices, masks and divisors, which cannot trap and do not touch memory.
 _PURE = re.compile(
-    r"(add|sub|mul|and|or|xor|icmp|select|trunc|sext|zext|getelementptr|insertelement|shufflevector) "
+    r"(add|sub|mul|and|or|xor|icmp|select|trunc|sext|zext|getelementptr|insertelement|shufflevector"
+    r"|uitofp|fdiv) "
     r"|call i64 @llvm\.sm(in|ax)\."
 )
 

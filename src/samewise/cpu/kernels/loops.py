@@ -14,7 +14,7 @@ from samewise.codegen.maths import POLYNOMIALS
 from samewise.codegen.vectorising import likely, window_of
 from samewise.cpu.kernels.recurrence import recurrence_kernel
 from samewise.cpu.kernels.rows import steps_by_rows
-from samewise.cpu.kernels.transposing import transposing_kernel
+from samewise.cpu.kernels.transposing import strip_axis, transposing_kernel
 from samewise.ir import sizes
 from samewise.ir.bands import goes_by_rows
 from samewise.ir.bounds import never_negative
@@ -70,15 +70,18 @@ def update_kernels(node: Update, context: Context) -> list[Kernel]:
         frame.address(output, node.indices),
         *frame.flattened_all([masked(node.value, node.condition), node.condition]),
     ]
+    inner = [each for each in variables if each not in apart]
+    apart, terms = merge_axes(apart, terms)
     nest = _Nest(frame, output, terms, changing=frame.flat(output))
     free = axes(node.extents)[len(node.extents) - node.independent :]
-    inner = [each for each in variables if each not in apart]
     cycles = nest.emit(apart, inner, ordered=[each for each in inner if each not in free])
     return [*filling, frame.finish("update", node, nest.tasks, cycles)]
 
 
 def _fill(node: Node, output: Tensor, body: Term, context: Context) -> list[Kernel]:
-    return _fill_pieces(node, output, _pieces(axes(output.shape), body, context.hint), context)
+    return _fill_pieces(
+        node, output, _pieces(axes(output.shape), body, context.hint, strip_axis(output, context)), context
+    )
 
 
 def _fill_pieces(node: Node, output: Tensor, pieces: Iterable[Piece], context: Context) -> list[Kernel]:
@@ -106,7 +109,7 @@ def _keeps_rows(outermost: Sequence[Expr], merged: Sequence[Expr], ordered: Sequ
     return math.prod(each.extent for each in leading) in counts
 
 
-def _pieces(variables: Shape, body: Term, hint: Evaluator) -> Iterator[Piece]:
+def _pieces(variables: Shape, body: Term, hint: Evaluator, uncut: Term | None) -> Iterator[Piece]:
     """Cuts a concatenation where it changes from one source to the next, so that no piece needs a mask."""
     cuts: dict[Expr, set[Term]] = {}
     sources, size = loads(body), math.prod(hint(each.extent) for each in variables if isinstance(each, Expr))
@@ -118,7 +121,9 @@ def _pieces(variables: Shape, body: Term, hint: Evaluator) -> Iterator[Piece]:
             is_fixed = isinstance(start, int) and isinstance(axis.extent, int)
             if axis in variables and sign in (1, -1) and rest == 0 and (is_fixed or is_large_join):
                 cuts.setdefault(axis, {0, axis.extent}).add(-start if sign > 0 else start + 1)
-    borders = {axis: sorted(each, key=hint) for axis, each in cuts.items() if len(each) <= _MOST_PIECES}
+    borders = {
+        axis: sorted(each, key=hint) for axis, each in cuts.items() if len(each) <= _MOST_PIECES and axis is not uncut
+    }
     ordered = [axis for axis in borders if _spans(borders[axis], axis.extent)]
     along = max(ordered, key=lambda each: len(borders[each]), default=None)
     if along is None or reductions(body):

@@ -15,12 +15,14 @@ from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, variables_of
 from samewise.ir.layout import linear_in, stride_along
 from samewise.ir.rewriting import loads
-from samewise.ir.scalars import maximum, minimum
+from samewise.ir.scalars import clamp, maximum, minimum
 
 # Threads that share a row take this many elements at a time, which is whole cache lines. A shorter row is unrolled.
 _SHORTEST_PART = 128
+# Steps that come back to a part of this length find it in the first-level cache.
+_LONGEST_PART = 2048
 # This many short rows cover the latency of memory. The processor itself fetches the rest of a long one.
-_STEPS_AHEAD, _MOST_BYTES_AHEAD = 16, 512
+_STEPS_AHEAD, _MOST_BYTES_AHEAD = 16, 2048
 
 
 def steps_by_rows(
@@ -32,7 +34,8 @@ def steps_by_rows(
     """
     rows, frame, f = _Rows(emit, output, terms, steps, lane), emit.frame, emit.f
     parts = maximum(THREADS // maximum(math.prod(each.extent for each in outer), 1), 1)
-    block = maximum((lane.extent + parts * _SHORTEST_PART - 1) // (parts * _SHORTEST_PART), 1) * _SHORTEST_PART
+    units = (lane.extent + parts * _SHORTEST_PART - 1) // (parts * _SHORTEST_PART)
+    block = clamp(units, 1, _LONGEST_PART // _SHORTEST_PART) * _SHORTEST_PART
     counts = [*(each.extent for each in outer), 1 if rows.suits_registers else (lane.extent + block - 1) // block]
     with frame.tasks(counts) as (*place, part), emit.scope(dict(zip(outer, place, strict=True))):
         if rows.suits_registers:

@@ -14,13 +14,13 @@ from collections.abc import Sequence
 from samewise.codegen.builder import Operand, Register
 from samewise.codegen.emitter import Emitter, Lanes
 from samewise.codegen.instructions import stored_kind
-from samewise.codegen.kernel import Frame, Kernel
+from samewise.codegen.kernel import Context, Frame, Kernel
 from samewise.codegen.vectorising import likely
 from samewise.ir.dtypes import BOOL
 from samewise.ir.elements import Tensor
-from samewise.ir.expr import Expr, Term, variables_of
+from samewise.ir.expr import Expr, Term, axes, variables_of
 from samewise.ir.graph import Node
-from samewise.ir.layout import stride_along
+from samewise.ir.layout import order_of, stride_along
 from samewise.ir.rewriting import loads, reductions, substitute
 
 # The cost of transposing a vector, in the units of `LaneChooser`.
@@ -92,6 +92,14 @@ def transposing_kernel(
             fill_and_store(top, left, height, width)
     cycles = math.prod(each.extent for each in variables) * max(round(64 * cost / elements), 32) // 64
     return frame.finish("transpose", node, math.prod(counts), cycles)
+
+
+def strip_axis(output: Tensor, context: Context) -> Term | None:
+    """The short innermost axis of a large tensor, along which any formula without reductions is stored in strips."""
+    if output.dtype.bits < 32 or len(output.shape) < 2 or context.hint(output.size) < _LARGE:
+        return None
+    last = order_of(output, context.orders)[-1]
+    return axes(output.shape)[last] if output.shape[last] in range(2, _WIDEST_STRIP + 1) else None
 
 
 def _suits_strips(variables: Sequence[Expr], address: Term, value: Term, frame: Frame, output: Tensor) -> bool:

@@ -56,7 +56,8 @@ def _evaluate(op: Call, family: _Family, x: Value, degree: Value) -> Value:
             k += start
             place = ((k + 1) % 2, *i)
             value = family.following(x[i], cast(k, dtype), current[(k % 2, *i)], current[place])
-            return place, select(cast(k, FLOAT64) < degree.read(i, FLOAT64), value, current[place]), True
+            exact = dtype if stop == _FIRST_ROUND else FLOAT64
+            return place, select(cast(k, exact) < degree.read(i, exact), value, current[place]), True
 
         return op.update(state, (count, *shape), step)
 
