@@ -284,3 +284,17 @@ def test_attention_and_large_depthwise_kernels_are_rated_lowered_and_saved():
         assert relative_error(fast(x), model(x)) < tolerance
     loaded = pickle.loads(pickle.dumps(fast))
     assert loaded.precision == fast.precision and torch.equal(loaded(x), fast(x))
+
+
+def test_a_layer_whose_outputs_err_together_is_rated_for_that():
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.alike, self.apart = nn.Linear(128, 128, bias=False), nn.Linear(128, 128, bias=False)
+            self.alike.weight.data = self.alike.weight.data[:1].repeat(128, 1)
+
+        def forward(self, x):
+            return self.alike(x).sum(1) + 3 * self.apart(x).sum(1)
+
+    fast = samewise.compile(Branches(), rows(1)[0], tolerance=0.016, calibration=rows())
+    assert formats(fast)[0] != "int8" and formats(fast)[1] == "int8"

@@ -66,7 +66,7 @@ class Harm(NamedTuple):
 
 
 class _Operands(NamedTuple):
-    """`x` has its channels last. `position` is that of the weights among the step's arguments."""
+    """`x` has its channels last. `position` is that of the weights among the step's arguments, just after `x`."""
 
     x: torch.Tensor
     position: int
@@ -127,8 +127,8 @@ def harms_of(visit: Visit, balances: Mapping[Layer, Balance], random: torch.Gene
         noised = [_slot(step, k) for k in range(noised_arguments(name_of(step), layer))]
         own = {slot: _watched(values[slot]) for slot in noised}
         if operands is not None:
-            slot = _slot(step, operands.position)
-            own[slot] = values[slot].detach().requires_grad_()
+            source, slot = _slot(step, operands.position - 1), _slot(step, operands.position)
+            own[source], own[slot] = _watched(values[source]), values[slot].detach().requires_grad_()
         result, *others = run_step(step, lambda slot: own.get(slot, values[slot]))
         result = _watched(result)
         if not (values[noised[0]] if noised else result if operands is None else operands.x).any():
@@ -138,7 +138,7 @@ def harms_of(visit: Visit, balances: Mapping[Layer, Balance], random: torch.Gene
         elif operands is None:
             taps[id(step)] = _Tap(result)
         else:
-            taps[id(step)] = _OperandTap(result, operands, own[slot], balances.get(layer))
+            taps[id(step)] = _OperandTap(result, operands, own[source], own[slot], balances.get(layer))
         return [result, *others]
 
     with torch.inference_mode(False), torch.enable_grad(), contextlib.suppress(RuntimeError, GuardFailed):
@@ -187,10 +187,15 @@ class _NoiseTap(_Tap):
 
 
 class _OperandTap(_Tap):
-    """Rates a product from its operands, and the gradients of its result and its weights."""
+    """Rates a product from its operands, and the gradients of its result, its activations and its weights."""
 
     def __init__(
-        self, result: torch.Tensor, operands: _Operands, weights: torch.Tensor, balance: Balance | None
+        self,
+        result: torch.Tensor,
+        operands: _Operands,
+        source: torch.Tensor,
+        weights: torch.Tensor,
+        balance: Balance | None,
     ) -> None:
         super().__init__(result)
         x = operands.x.float()
@@ -198,6 +203,7 @@ class _OperandTap(_Tap):
         plain = x.new_zeros(x.shape[-1]), x.new_ones(x.shape[-1])
         self._centres, self._gains = map(torch.from_numpy, balance) if balance else plain
         self._rows = [each.square().mean(-1) for each in (x, (x - self._centres) * self._gains)]
+        source.register_hook(self._rate_source)  # type: ignore[no-untyped-call]
         weights.register_post_accumulate_grad_hook(self._rate_weights)  # type: ignore[no-untyped-call]
 
     def _rate(self, gradient: torch.Tensor) -> None:
@@ -210,6 +216,15 @@ class _OperandTap(_Tap):
         self._totals, self._norms = gradient.sum(0), (squares.sum(1), squares @ self._gains**-2)
         pairs = zip(rows, self._norms, strict=True)
         self.harm = Harm(*(float(sizes.reshape(-1) @ (gradient.square() @ norms)) for sizes, norms in pairs))
+
+    def _rate_source(self, gradient: torch.Tensor) -> None:
+        """`_rate` takes the outputs' errors to be independent. In a matrix of low rank they add up to much more."""
+        squares = gradient.float().movedim(1 if self._operands.is_convolution else -1, -1).square()
+        plain, balanced = (self._rows[0] * squares.sum(-1)).sum(), (self._rows[1] * (squares @ self._gains**-2)).sum()
+        harm = self.harm
+        self.harm = harm._replace(
+            plain=max(harm.plain, float(plain)), activations=max(harm.activations, float(balanced))
+        )
 
     def _rate_weights(self, weights: torch.Tensor) -> None:
         """All rows meet the same rounded weights, so their errors need not average out."""
