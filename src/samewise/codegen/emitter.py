@@ -28,7 +28,7 @@ from samewise.ir.scalars import all_of, parts_of
 # A float32 sum takes this many terms in each lane before it is added to the total, which bounds its error.
 _SUM_BLOCK = 128
 _MOST_UNROLLED = 4
-# No lane is this far from its origin.
+# No span is this long.
 _FAR = 1 << 30
 
 
@@ -36,8 +36,8 @@ _FAR = 1 << 30
 class Lanes:
     """`variable` is `first`, `first + 1` and so on, in the lanes that `active` leaves on.
 
-    If it `is_aligned`, `first` is known to be a multiple of `count`. An `origin` stays the same for many vectors, all
-    of which are near it.
+    If it `is_aligned`, `first` is known to be a multiple of `count`. A `span` is the start and the end of a short
+    range, which this and many other vectors lie in.
     """
 
     variable: Expr
@@ -45,7 +45,7 @@ class Lanes:
     count: int
     active: Register | None = None
     is_aligned: bool = False
-    origin: Register | None = None
+    span: tuple[Register, Register] | None = None
 
 
 class Emitter:
@@ -172,7 +172,7 @@ class Emitter:
         """
         f, narrow, is_whole = self.f, min(count, self.frame.target.lanes), along.extent % count == 0
         start, end = f.alike(start, end)
-        origin, overlaps = start if is_short else None, may_repeat and not is_whole
+        span, overlaps = (start, end) if is_short else None, may_repeat and not is_whole
         if is_whole or (overlaps and lowest(along.extent) >= count):
             middle = end
         else:
@@ -180,7 +180,7 @@ class Emitter:
         if highest(along.extent) >= count:
             with f.hoisting(), f.loop(start, middle, count) as step:
                 first = f.minimum(step, end - count) if overlaps else step
-                with self.scope(lanes=Lanes(along, first, count, None, not overlaps, origin)):
+                with self.scope(lanes=Lanes(along, first, count, None, not overlaps, span)):
                     body()
         if middle is not end:
             with f.loop(middle, end, narrow) as first:
@@ -226,10 +226,11 @@ class Emitter:
 
     def _before(self, end: Register, lanes: Lanes) -> Register:
         f = self.f
-        if lanes.origin is None:
+        if lanes.span is None:
             return f.first_lanes(end - lanes.first, lanes.count)
-        bound = f.minimum(f.maximum(end - lanes.origin, -_FAR), _FAR).resize("i32")
-        return f.sequence(range(lanes.count)) + (lanes.first - lanes.origin).resize("i32") < bound
+        origin, _ = lanes.span
+        bound = f.minimum(f.maximum(end - origin, -_FAR), _FAR).resize("i32")
+        return f.sequence(range(lanes.count)) + (lanes.first - origin).resize("i32") < bound
 
     def _polynomial(self, node: Expr) -> Register:
         """The terms of outer loops come first, so that LLVM can hoist their sum."""
@@ -289,13 +290,22 @@ class Emitter:
 
     def _load_mostly_in_a_row(self, node: Expr, lanes: Lanes) -> Register:
         f, address, kind = self.f, node.args[1], stored_kind(node.dtype)
-        first = self._in_first_lane(address, lanes)
-        last = self._in_first_lane(address, dataclasses.replace(lanes, first=lanes.first + (lanes.count - 1)))
-        value, is_in_a_row = f.variable(0, kind, lanes.count), (last - first).equals(lanes.count - 1)
-        with f.when(is_in_a_row):
-            value.set(f.load(self.frame.pointer(node.detail).at(first, kind), kind, lanes.count))
-        with f.when(~is_in_a_row), self.scope():
+        value, is_loaded, end = f.variable(0, kind, lanes.count), f.label(), lanes.first + lanes.count
+
+        def load_if_in_a_row(low: Register, high: Register) -> None:
+            first, last = (self._in_first_lane(address, dataclasses.replace(lanes, first=at)) for at in (low, high - 1))
+            with f.when((last - first).equals(high - 1 - low) & (lanes.first >= low) & (end <= high)):
+                pointer = self.frame.pointer(node.detail).at(first - low, kind).at(lanes.first, kind)
+                value.set(f.load(pointer, kind, lanes.count))
+                f.jump(is_loaded)
+
+        if lanes.span is not None:
+            # One test, which is hoisted, mostly serves all but the vectors at the ends.
+            load_if_in_a_row(lanes.span[0] + lanes.count, lanes.span[1] - lanes.count)
+        with self.scope():
+            load_if_in_a_row(lanes.first, end)
             value.set(f.load(self.pointer(node.detail, address), kind, lanes.count))
+        f.place(is_loaded)
         return value.get()
 
     def _lacks_masks(self, kind: str) -> bool:

@@ -11,7 +11,7 @@ from samewise.codegen.builder import Register
 from samewise.codegen.emitter import Emitter, Lanes
 from samewise.codegen.kernel import Context, Frame, Kernel, Region
 from samewise.codegen.maths import POLYNOMIALS
-from samewise.codegen.vectorising import likely, window_of
+from samewise.codegen.vectorising import likely
 from samewise.cpu.kernels.recurrence import recurrence_kernel
 from samewise.cpu.kernels.rows import steps_by_rows
 from samewise.cpu.kernels.transposing import strip_axis, transposing_kernel
@@ -209,7 +209,7 @@ class _Nest:
         row = outer.pop() if frame.context.hint(rows) > 1 else None
         self.outermost, counts = outer, [each.extent for each in outer]
         counts += [(each.extent + n - 1) // n for each, n in ((row, rows), (cut, block)) if each is not None]
-        may_repeat = lane is not None and not heavy and self._may_repeat(lane, count)
+        may_repeat = lane is not None and not heavy and self._may_repeat(lane)
         self.tasks = math.prod(counts) * math.prod(sizes.extreme("minimum", each.extent, 1) for each in inner)
 
         def loops(remaining: Sequence[Expr]) -> None:
@@ -256,11 +256,10 @@ class _Nest:
         with f.hoisting(), f.loop(first, end) as index, self.emitter.scope({row: index}):
             yield
 
-    def _may_repeat(self, lane: Expr, count: int) -> bool:
-        """Whether a vector may start at any element, and store some for a second time."""
+    def _may_repeat(self, lane: Expr) -> bool:
+        """Whether a vector may store some elements for a second time, and costs the same wherever it starts."""
         places = [self.terms[0], *(each.args[1] for each in loads(*self.terms))]
-        is_periodic = any(linear_in(each, lane)[2] != 0 and window_of(each, lane, count) for each in places)
-        return not self.is_update and not is_periodic
+        return not self.is_update and all(linear_in(each, lane)[2] == 0 for each in places)
 
     def _store(self) -> None:
         address, value, condition = self.terms
@@ -282,9 +281,6 @@ class _Nest:
         if lane is None:
             return 1
         extent = likely(lane.extent, self.frame.context.hint)
-        if not has_loop and any(self.emitter.chooser.is_mostly_in_a_row(x.args[1], lane) for x in loads(*self.terms)):
-            # Such a load has a test for each vector, and a gather for the vectors at the edges.
-            return lanes * (4 if extent >= 32 * lanes else 2)
         is_cheap = cost * lanes <= _FEW_INSTRUCTIONS * self.emitter.chooser.count(self.terms[0])
         if not has_loop and is_cheap and self.output.dtype.itemsize < 4 and extent >= _BLOCK:
             # Narrow results fill a register only together.
