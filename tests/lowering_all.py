@@ -11,7 +11,7 @@ from inspecting import kernels_of
 from samewise.codegen.targets import EXTENDED, TARGETS, runnable_targets
 from samewise.ir.formats import FORMATS, PrecisionPlan, Rounding
 from samewise.passes.apply_plan import apply_plan, layers_of
-from samewise.runtime import variant
+from samewise.runtime import cpu, variant
 
 
 class Layers(nn.Module):
@@ -54,6 +54,10 @@ def target_with(**changes):
             host = runnable_targets()[0]
             patch.setitem(TARGETS, host, dataclasses.replace(TARGETS[host], name="emulated", **changes))
         yield
+
+
+def with_cache(monkeypatch, size):
+    monkeypatch.setattr(cpu, "with_own_cache", lambda target: dataclasses.replace(target, cache=size))
 
 
 def like(name):

@@ -1,7 +1,5 @@
 """Kernels that run as a chain give the very bits that they give apart. A small cache makes small tensors worth it."""
 
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,14 +7,9 @@ from torch import nn
 
 import samewise
 from inspecting import plan_of, program_of, shaped
-from lowering_all import like, lowered_to
+from lowering_all import like, lowered_to, with_cache
 from sameness import assert_same_as_eager, within_share_of_largest
 from samewise.compiler.planner import blueprint
-from samewise.runtime import cpu
-
-
-def with_cache(monkeypatch, size):
-    monkeypatch.setattr(cpu, "with_own_cache", lambda target: dataclasses.replace(target, cache=size))
 
 
 class Around(nn.Module):

@@ -54,7 +54,7 @@ def test_every_dot_gives_the_same_sums(name):
     results = []
     pairs = [(dots.PMADDWD, dots.PMADDUBSW), (dots.DPWSSD, dots.DPBUSD), (dots.DPWSSD, dots.SDOT)]
     for pair in pairs:
-        with lowered_to(name, dots=tuple(dot.emulated for dot in pair)):
+        with lowered_to(name, lanes=8, registers=16, dots=tuple(dot.emulated for dot in pair)):
             results.append(samewise.compile(model, (x,))(x))
     assert all(torch.equal(results[0], each) for each in results)
     with lowered_to(name, dots=()):
@@ -94,8 +94,9 @@ def test_each_target_gets_code_with_its_own_dots(target):
     target = (TARGETS | EXTENDED)[target]
     for name in ("int16", "int8", "int4 weights"):
         (kernel,) = kernels_in(nn.Linear(40, 40), torch.randn(9, 40), name, target)
-        dot = target.dot_for(FORMATS[name])
-        assert dot is dots.FMA or dot.name in llvm.assembly(kernel.text, target)
+        dot, assembly = target.dot_for(FORMATS[name]), llvm.assembly(kernel.text, target)
+        assert dot is dots.FMA or dot.name in assembly
+        assert dot is not dots.DPWSSD or dots.PMADDWD.name not in assembly
     assert all(llvm.object_code(trial_text(dot, target), target) for dot in target.dots)
 
 

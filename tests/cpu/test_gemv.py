@@ -9,7 +9,7 @@ from torch import nn
 
 import samewise
 from inspecting import program_of
-from lowering_all import lowered_to
+from lowering_all import lowered_to, with_cache
 from sameness import assert_same_as_eager
 from samewise.ir.tiled import Product
 
@@ -50,7 +50,8 @@ def width_of(layer):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_weights_are_halved_only_while_that_loses_nothing(dtype):
+def test_weights_are_halved_only_while_that_loses_nothing(dtype, monkeypatch):
+    with_cache(monkeypatch, 1 << 20)
     layer, limits = nn.Linear(400, 400, bias=False).to(dtype).float(), torch.finfo(dtype)
     layer.weight.data[0, :3] = torch.tensor([limits.max, -limits.tiny * limits.eps, -0.0])
     assert width_of(layer) == str(dtype).removeprefix("torch.")

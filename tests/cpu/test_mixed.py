@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 
 import pytest
 import torch
@@ -176,7 +177,8 @@ def test_each_target_gets_code_with_its_own_instructions(target, name):
     *_, kernel = kernels_in(nn.Linear(40, 40), torch.randn(9, 40), name, target)
     dot, assembly = target.dot_for(FORMATS[name]), llvm.assembly(kernel.text, target)
     assert dot.name in assembly and "__trunc" not in assembly
-    assert ("ldtilecfg" in assembly) == ("tilerelease" in assembly) == (dot.rows > 1)
+    configuring = ["sttilecfg", "ldtilecfg", "tilerelease", "ldtilecfg"] if dot.rows > 1 else []
+    assert sorted(re.findall(r"\w+tilecfg|tilerelease", assembly)) == sorted(configuring)
     assert dot.name in llvm.assembly(trial_text(dot, target), target)
 
 

@@ -62,6 +62,7 @@ def test_the_command_refuses_bad_options(options, message, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
+@target_with(**like("avx2"))
 def test_a_file_without_float32_weights_is_half_the_size_and_holds_the_tolerance(tmp_path):
     model, samples = nn.Linear(256, 256), [(torch.randn(48, 256),) for _ in range(8)]
     fast = samewise.compile(model, samples[0], tolerance=1e-3, calibration=samples)

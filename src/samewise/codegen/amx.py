@@ -32,12 +32,17 @@ class Tiles:
 
     @contextlib.contextmanager
     def configured(self) -> Iterator[None]:
-        """Other libraries have their own shapes, and tiles that are not released make each switch of threads slow."""
-        escaped = "".join(f"\\{byte:02X}" for byte in _CONFIGURATION)
-        self.f.declarations[f'@shapes = private constant [64 x i8] c"{escaped}", align 64'] = None
-        self.f.call("llvm.x86.ldtilecfg", [Register(self.f, "@shapes", "ptr")])
+        """Leaves the thread with the shapes that it had. PyTorch remembers which it has set on each thread, and an
+        instruction faults without them. Tiles that are not released make each switch of threads slow.
+        """
+        f, escaped = self.f, "".join(f"\\{byte:02X}" for byte in _CONFIGURATION)
+        f.declarations[f'@shapes = private constant [64 x i8] c"{escaped}", align 64'] = None
+        f.call("llvm.x86.sttilecfg", [earlier := f.stack(len(_CONFIGURATION))])
+        f.call("llvm.x86.ldtilecfg", [Register(f, "@shapes", "ptr")])
         yield
-        self.f.call("llvm.x86.tilerelease", [])
+        f.call("llvm.x86.tilerelease", [])
+        with f.when(f.load(earlier, "i8") > 0):
+            f.call("llvm.x86.ldtilecfg", [earlier])
 
     def clear_square(self) -> None:
         for tile in range(_LEFT):

@@ -63,17 +63,21 @@ class Target:
 
 
 class Extension(NamedTuple):
-    """Features that some CPUs of a target have. They change only the lower formats, and products of bfloat16."""
+    """Features that some CPUs of a target have. They change only the lower formats, and products of bfloat16.
+
+    `tuning` names features of LLVM's own, which no CPU reports.
+    """
 
     name: str
     needs: tuple[str, ...]
     dots: tuple[Dot, ...]
+    tuning: tuple[str, ...] = ()
 
     def added_to(self, target: Target) -> Target:
         return dataclasses.replace(
             target,
             name=f"{target.name.partition('-')[0]}-{self.name}",
-            features=",".join(filter(None, (target.features, *(f"+{name}" for name in self.needs)))),
+            features=",".join(filter(None, (target.features, *(f"+{name}" for name in self.needs + self.tuning)))),
             needs=(*target.needs, *self.needs),
             dots=(*target.dots, *self.dots),
         )
@@ -89,14 +93,16 @@ _EVERY = (
 )
 TARGETS = {target.name: target for target in _EVERY}
 
+# Without this, LLVM splits most of a tile's `vpdpwssd` in two for their latency, which halves their rate.
+_WHOLE_DOTS = ("fast-dpwssd",)
 # By the name of the target that they extend, in the order in which CPUs gained them.
 EXTENSIONS = {
     "avx512": (
-        Extension("vnni", ("avx512vnni",), (dots.DPWSSD, dots.DPBUSD)),
+        Extension("vnni", ("avx512vnni",), (dots.DPWSSD, dots.DPBUSD), _WHOLE_DOTS),
         Extension("bf16", ("avx512bf16",), (dots.DPBF16PS,)),
         Extension("amx", ("amx-tile", "amx-bf16", "amx-int8"), (dots.TDPBF16PS, dots.TDPBSSD)),
     ),
-    "avx2": (Extension("vnni", ("avxvnni",), (dots.DPWSSD, dots.DPBUSD)),),
+    "avx2": (Extension("vnni", ("avxvnni",), (dots.DPWSSD, dots.DPBUSD), _WHOLE_DOTS),),
     "neon": (Extension("dot", ("dotprod",), (dots.SDOT,)), Extension("bf16", ("bf16",), (dots.BFDOT,))),
 }
 
