@@ -18,7 +18,10 @@ from samewise.runtime.arguments import bind
 
 
 def program_of(model, *example, **options):
-    compiled = samewise.compile(model, example, fallback=False, **options)
+    return program_in(samewise.compile(model, example, fallback=False, **options))
+
+
+def program_in(compiled):
     ((variant,),) = compiled._model._variants.values()
     return variant.program
 

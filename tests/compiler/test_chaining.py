@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import samewise
-from inspecting import plan_of, program_of, shaped
+from inspecting import plan_of, program_in, program_of, shaped
 from lowering_all import like, lowered_to, with_cache
 from sameness import assert_same_as_eager, within_share_of_largest
-from samewise.compiler.planner import blueprint
+from samewise.compiler.planner import blueprint, slicing
 
 
 class Around(nn.Module):
@@ -64,7 +64,7 @@ def test_a_chain_gives_the_bits_of_its_kernels(middle, monkeypatch):
     model, calls = Around(CHAINED[middle]()).eval(), images()
     calls[2][0][0, 0, 200, 4] = torch.nan
     chained = assert_same_as_eager(model, *calls, threads=3, mismatch=within_share_of_largest(1e-5))
-    _, plan = plan_of(program_of(model, *calls[0]), *calls[2], threads=3)
+    _, plan = plan_of(program_in(chained), *calls[2], threads=3)
     assert max(map(len, plan.chains)) >= 3
     monkeypatch.setattr(blueprint, "stages_of", lambda segment: [None] * len(segment.kernels))
     apart = samewise.compile(model, calls[0], threads=1)
@@ -86,7 +86,7 @@ def test_lower_formats_are_chained_too(name, changes, stride, kind, monkeypatch)
     model, (example,), (x,) = Around(nn.Conv2d(32, 32, 3, stride, 1)), *images()[:3:2]
     with lowered_to(name, **changes):
         chained = samewise.compile(model, (example,), threads=2)
-        assert any(chain.count(kind) >= 2 for chain in plan_of(program_of(model, example), x)[1].chains)
+        assert any(chain.count(kind) >= 2 for chain in plan_of(program_in(chained), x)[1].chains)
         monkeypatch.setattr(blueprint, "stages_of", lambda segment: [None] * len(segment.kernels))
         assert torch.equal(chained(x), samewise.compile(model, (example,), threads=1)(x))
 
@@ -99,12 +99,15 @@ def test_a_tensor_that_is_read_later_is_written_whole(middle, monkeypatch):
 
 
 def test_a_chain_within_slices_of_a_batch(monkeypatch):
+    """The last slice has one image, of so few pixels that a depthwise kernel alone would share out its channels."""
     with_cache(monkeypatch, 256 << 10)
-    model, x = Around(depthwise(3, 1, 1)), torch.randn(21, 8, 120, 24)
-    assert_same_as_eager(model, (x,), threads=1, mismatch=within_share_of_largest(1e-5))
-    _, plan = plan_of(program_of(model, x), x)
-    assert plan.slices
-    assert plan.chains
+    monkeypatch.setattr(slicing, "slice_bytes", lambda cache: 8 * 2 * 4 * 128 * 49 + 10_000)
+    wide = nn.Conv2d(8, 128, 1), nn.ReLU(), nn.Conv2d(128, 128, 3, 1, 1, groups=128)
+    model, x = nn.Sequential(*wide, nn.Conv2d(128, 8, 1)), torch.randn(57, 8, 7, 7)
+    fast = assert_same_as_eager(model, (x,), threads=1, mismatch=within_share_of_largest(1e-5))
+    _, plan = plan_of(program_in(fast), x)
+    assert plan.slices == [8]
+    assert any("depthwise" in chain for chain in plan.chains)
 
 
 def test_the_wide_tensors_of_a_chain_take_no_memory(monkeypatch):
@@ -113,7 +116,8 @@ def test_the_wide_tensors_of_a_chain_take_no_memory(monkeypatch):
     assert plan.arena < 4 * 32 * 4000 * 256
 
 
-def test_few_rows_for_many_threads_are_not_chained():
+def test_few_rows_for_many_threads_are_not_chained(monkeypatch):
+    with_cache(monkeypatch, 2 << 20)
     program = program_of(Around(depthwise(5, 1, 2)), *images()[0])
     _, plan = plan_of(program, shaped(1, 8, 16, 512), threads=64)
     assert not any("depthwise" in chain for chain in plan.chains)
@@ -125,3 +129,12 @@ def test_a_profile_shows_a_chain_with_all_its_layers(monkeypatch):
     profile = samewise.compile(Around(depthwise(3, 1, 1)), (x,), threads=1).profile(x)
     assert any({"expand", "middle", "project"} <= set(row.layers) for row in profile.kernels if row.kind == "chain")
     assert sum(row.flops for row in profile.kernels) == 2 * 403 * 9 * (8 * 8 + 2 * 8 * 32 + 9 * 32)
+
+
+def test_three_rows_give_the_same_bits_however_they_are_cut_up(monkeypatch):
+    """So few rows are summed in another order by a low tile than by a tall one."""
+    with_cache(monkeypatch, 1 << 20)
+    model, x = nn.Sequential(nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 8)), torch.randn(1, 3, 256)
+    chained, apart = (samewise.compile(model, (x,), threads=threads) for threads in (3, 1))
+    assert plan_of(program_in(chained), x, threads=3)[1].chains
+    assert torch.equal(chained(x), apart(x))

@@ -43,9 +43,9 @@ class Context:
 class Region(NamedTuple):
     """How a kernel can compute just a band of its output, as a stage of a chain. For rows, see `ir/bands.py`.
 
-    Its work is so many `units`, in the order of the rows and as many for each `alignment` rows of an image. With no
-    units it cannot in this call. A stage is asked for a range of units, by a call with the bits of `last` inverted.
-    They are its tasks, unless it lays those over `Frame.units`.
+    Its work is so many `units`, in the order of the rows and as many for each `alignment` rows of an image. That must
+    hold at every size, since a chain that is planned for a batch runs on slices of it. A stage is asked for a range of
+    units, by a call with the bits of `last` inverted. They are its tasks, unless it lays those over `Frame.units`.
     """
 
     units: Term

@@ -54,7 +54,7 @@ def _gain_before(p: Planning, launch: Register) -> Register:
 
 def _try_heights(p: Planning, earliest: Register, last: Register, images: Register) -> None:
     f, rows = p.function, p.function.variable(1)
-    with f.when(images > 0), f.forever() as tried:
+    with f.when(p.values[p.launches[last].tasks] > 0), f.forever() as tried:
         f.jump(tried, rows.get() > p.values[p.stages[last].height])
         _Trial(p, last, images, rows.get()).lengthen(f.maximum(earliest, last - (MOST_STAGES - 1)), tried)
         # Winograd's squares need multiples of 4.
@@ -83,7 +83,7 @@ class _Trial:
             f.jump(ended, ~(step.get() % stage.alignment).equals(0))
             # Bands may overlap only in a tensor that no one else needs.
             f.jump(ended, ~is_exact.get() & stage.is_private.equals(0))
-            needed.set(_aligned(needed.get(), stage, is_exact.get()))
+            needed.set(_rows_held(p, stage, needed.get(), is_exact.get()))
             self._add_stage(k, stage, needed.get(), step.get())
             is_too_large = self.held.get() > self.cache // 2
             f.jump(too_tall, is_too_large & (k >= self.last - 1))
@@ -98,10 +98,8 @@ class _Trial:
 
     def _add_stage(self, k: Register, stage: StageRow, needed: Register, step: Register) -> None:
         p, f, values = self.p, self.f, self.p.values
-        height, all_images = f.maximum(values[stage.height], 1), f.maximum(values[stage.images], 1)
-        row_bytes = values[p.tensors[stage.output].size] // (all_images * height)
-        row_cycles = values[p.launches[k].cycles] // (all_images * height)
-        needed, weights = f.minimum(needed, height), values[stage.weights]
+        height, weights = values[stage.height], values[stage.weights]
+        row_bytes, row_cycles = _row_bytes(p, stage), _per_row(p, stage, p.launches[k].cycles)
         shared_rows = f.maximum(needed - step, 0)
         _increase(self.held, needed * row_bytes)
         _increase(self.weights, weights)
@@ -132,9 +130,19 @@ def _increase(variable: Variable, amount: Register) -> None:
     variable.set(variable.get() + amount)
 
 
-def _aligned(needed: Register, stage: StageRow, is_exact: Register) -> Register:
-    """With what the stage may add at both ends."""
-    return needed + needed.function.select(is_exact, 0, 2 * (stage.alignment - 1))
+def _per_row(p: Planning, stage: StageRow, amount: Register) -> Register:
+    """One row's share of what that register holds. A stage with tasks has rows."""
+    return p.values[amount] // (p.values[stage.images] * p.values[stage.height])
+
+
+def _row_bytes(p: Planning, stage: StageRow) -> Register:
+    return _per_row(p, stage, p.tensors[stage.output].size)
+
+
+def _rows_held(p: Planning, stage: StageRow, needed: Register, is_exact: Register) -> Register:
+    """The `needed` ones, with what the stage's alignment may add at both ends."""
+    f = p.function
+    return f.minimum(needed + f.select(is_exact, 0, 2 * (stage.alignment - 1)), p.values[stage.height])
 
 
 def _step_back(p: Planning, stage: StageRow, needed: Variable, is_exact: Variable) -> None:
@@ -145,16 +153,15 @@ def _step_back(p: Planning, stage: StageRow, needed: Variable, is_exact: Variabl
 
 def _form(p: Planning, first: Register, last: Register, rows: Register) -> None:
     """A private tensor gets a window in place of its block. All others are alive for the whole chain."""
-    f, values = p.function, p.values
+    f = p.function
     needed, is_exact, end = f.variable(rows), f.variable(1, "i1"), f.variable(0)
     with f.loop(0, last - first + 1) as back:
         stage = p.stages[k := last - back]
-        needed.set(_aligned(needed.get(), stage, is_exact.get()))
-        row_bytes = values[p.tensors[stage.output].size] // (values[stage.images] * values[stage.height])
-        has_window = (k < last) & ~stage.is_private.equals(0)
+        needed.set(_rows_held(p, stage, needed.get(), is_exact.get()))
+        row_bytes, has_window = _row_bytes(p, stage), (k < last) & ~stage.is_private.equals(0)
         p.windows[k] = Window(f.select(has_window, end.get(), NONE), row_bytes)
         with f.when(has_window):
-            _increase(end, whole_lines(f.minimum(needed.get(), values[stage.height]) * row_bytes))
+            _increase(end, whole_lines(needed.get() * row_bytes))
             p.blocks.update(stage.output, size=0)
         _step_back(p, stage, needed, is_exact)
     p.chains[first] = Chain(first, last, rows, 0, end.get())

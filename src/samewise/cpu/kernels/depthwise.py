@@ -67,12 +67,14 @@ def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
     is_large = outgrows_caches(frame, node.input) & ~frame.is_stage
     share = select(images * rows * runs < _FEW_TASKS * THREADS, _SHARE, maximum(channels, 1))
     counts = [(channels + share - 1) // share, images, rows, runs]
-    ending.offer(Region(select(counts[0] <= 1, math.prod(counts), 0)))
+    # A stage does the tasks of the first share, each for all the channels.
+    ending.offer(Region(images * rows * runs))
+    taken = f.select(frame.is_stage, frame.size(channels), frame.size(share))
     with frame.tasks(counts) as (part, image, row, run):
-        left, first = run * length, part * frame.size(share)
+        left, first = run * length, part * taken
         valid = f.minimum(length, frame.size(columns) - left)
         pixels.point_at(image, row * down, left * across, row_step)
-        with f.loop(first, f.minimum(first + frame.size(share), frame.size(channels)), count) as c:
+        with f.loop(first, f.minimum(first + taken, frame.size(channels)), count) as c:
             lanes = ending.lanes(channels, c)
             with f.when(is_large & (c % (LINE // 4)).equals(0)):
                 fetch_next_run(((image * frame.size(rows) + row) * frame.size(columns) + left), c)

@@ -123,8 +123,9 @@ class _Generator:
         taps, depth, all_columns = map(frame.size, (self.taps, self.depth, self.node.column.extent))
         tap_step, depth_step = frame.size(self.tap_step), frame.size(self.depth_step)
         tiles = (count + (self.height - 1)) // self.height
-        # It does not depend on the tile, so that no sum depends on how the rows are cut up.
-        is_streamed = frame.size(self.rows) <= LOW_TILE if lowest(self.depth) >= _LONG_DEPTH else None
+        # Only where every tile is low, so that no sum depends on how the rows are cut up.
+        low = max(height for height in self.heights if height <= LOW_TILE)
+        is_streamed = frame.size(self.rows) <= low if lowest(self.depth) >= _LONG_DEPTH else None
         spacing = frame.size(select(self.is_split, self.width, 0))
         with f.loop(0, taps, tap_step) as tap, f.loop(0, frame.size(maximum(self.depth, 1)), depth_step) as k:
             tap_end, k_end = f.minimum(tap + tap_step, taps), f.minimum(k + depth_step, depth)
