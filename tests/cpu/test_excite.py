@@ -49,5 +49,6 @@ def test_a_scale_that_cannot_go_into_the_product_stays_apart(model):
 
 
 def test_the_pool_starts_with_a_sum_for_each_row():
-    kernels = kernels_of(Excite(16, nn.Conv2d(16, 8, 1)), *calls()[0], target="avx2", with_folded=False)
+    """The rows are wide, since a task would take several short ones, and could then be no stage."""
+    kernels = kernels_of(Excite(256, nn.Conv2d(256, 8, 1)), *calls()[0], target="avx2", with_folded=False)
     assert any(kernel.region and kernel.node.output.shape[3:] == (1,) for kernel in kernels if kernel.kind == "loops")
