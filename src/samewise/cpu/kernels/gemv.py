@@ -40,8 +40,8 @@ def with_gemv(node: Product, context: Context, general: Callable[[], Kernel]) ->
     """The `general` kernel, and this one if the example has one row. In each call, one of the two has no tasks."""
     rows, size = math.prod(each.extent for each in node.rows), node.panels.size * node.panels.dtype.itemsize
     is_plain = not node.batch and not node.taps and isinstance(node.depth, Expr) and node.left.args[0] is True
-    is_worth_it = isinstance(size, int) and size >= _LEAST_BYTES and context.hint(rows) == 1
-    if not (is_plain and is_worth_it and node.choice == 0 and node.scale == 1):
+    is_plain = is_plain and node.choice == 0 and node.scale == 1
+    if not (is_plain and context.hint(rows) == 1 and isinstance(size, int)) or size < _LEAST_BYTES:
         return [general()]
     own = _Generator(node, Frame(context), size).kernel()
     if rows == 1:
