@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import samewise
+from lowering_all import like, target_with
 
 pytestmark = pytest.mark.filterwarnings("error::samewise.FallbackWarning")
 
@@ -94,6 +95,7 @@ def test_two_threads_generate_at_once_to_streamers():
         assert list(pool.map(streamed, [fast] * 4, prompts)) == [streamed(plain, each) for each in prompts]
 
 
+@target_with(**like("avx2"))
 def test_prompts_calibrate_decoding_too():
     torch.manual_seed(0)
     sizes = SIZES | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "initializer_range": 0.02}

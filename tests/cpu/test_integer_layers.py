@@ -10,14 +10,18 @@ from torch import nn
 import samewise
 from lowering_all import kernels_in, lowered_to, relative_error
 from samewise.codegen import dots, llvm
+from samewise.codegen.extensions import with_extensions
 from samewise.codegen.targets import EXTENDED, TARGETS, target_to_run
 from samewise.ir.formats import FORMATS
 
 ERRORS = {"int16": 5e-4, "int8": 5e-2}
 WIDE_TILES = {"lanes": 16, "registers": 32, "dots": (dots.DPWSSD.emulated, dots.DPBUSD.emulated)}
 NARROW_TILES = {"lanes": 4, "registers": 32, "dots": (dots.DPWSSD.emulated, dots.SDOT.emulated)}
-# Without a dot for the format, these layers stay in float32.
-OWN_TILES = {} if target_to_run(None).dots else NARROW_TILES
+
+
+def own_tiles(name):
+    """This machine's, unless it has no dot for the format, and so would stay in float32."""
+    return WIDE_TILES if with_extensions(target_to_run(None)).dot_for(FORMATS[name]) is dots.FMA else {}
 
 
 def attention(q, k, v, mask):
@@ -46,7 +50,7 @@ class Filters(nn.Module):
 @pytest.mark.parametrize("name", ERRORS)
 def test_attention_is_within_its_error_and_a_masked_key_changes_nothing(name, monkeypatch):
     monkeypatch.setenv("SAMEWISE_GUARD_PAGES", "1")
-    with lowered_to(name, **OWN_TILES):
+    with lowered_to(name, **own_tiles(name)):
         fast = samewise.compile(attention, operands(2, 9, 11), fallback=False, threads=3)
         for sizes in [(2, 37, 203), (1, 5, 3), (3, 16, 97, 67, 5), (1, 20, 30, 600, 3)]:
             x = operands(*sizes)
@@ -75,7 +79,7 @@ def test_causal_attention_on_shared_heads_is_the_same_with_every_dot(name):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
     x, results = torch.randn(2, 150, 256), []
-    for changes in (OWN_TILES, WIDE_TILES, NARROW_TILES):
+    for changes in (own_tiles(name), WIDE_TILES, NARROW_TILES):
         with lowered_to(name, **changes):
             fast = samewise.compile(causal, (x,), fallback=False)
             results.append(fast(x))
@@ -91,7 +95,7 @@ def test_depthwise_layers_are_within_their_error_and_each_image_is_on_its_own(na
     monkeypatch.setenv("SAMEWISE_GUARD_PAGES", "1")
     with lowered_to(name, **WIDE_TILES):
         elsewhere = samewise.compile(model, (x,), threads=1)(x)
-    with lowered_to(name, **OWN_TILES):
+    with lowered_to(name, **own_tiles(name)):
         fast = samewise.compile(model, (x,), fallback=False, threads=3)
         assert all(map(torch.equal, fast(x), elsewhere))
         for each in (x, torch.randn(1, 21, 2, 3), torch.randn(1, 21, 1, 300), x[:0]):

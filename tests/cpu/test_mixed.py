@@ -182,6 +182,12 @@ def test_each_target_gets_code_with_its_own_instructions(target, name):
     assert dot.name in llvm.assembly(trial_text(dot, target), target)
 
 
+def test_each_dot_that_this_machine_has_passes_its_trial():
+    target = with_extensions(HOST)
+    allowed = [dot for dot in target.dots if dot.rows == 1 or extensions._may_use_tiles()]
+    assert list(with_checked_dots(target).dots) == allowed
+
+
 def test_a_process_that_is_refused_tiles_keeps_its_other_dots(monkeypatch):
     monkeypatch.setattr(extensions, "_may_use_tiles", lambda: False)
     target = dataclasses.replace(HOST, name="refused", dots=(*HOST.dots, dots.TDPBF16PS, dots.TDPBSSD))
