@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from inspecting import kinds_of_kernels
 from sameness import assert_same_as_eager
 
 
@@ -63,3 +64,10 @@ def test_the_largest_difference_of_points_passes_over_nan():
     a, b = torch.randn(3, 2), torch.randn(4, 2)
     holed = a.index_fill(1, torch.tensor(0), torch.nan)
     assert_same_as_eager(lambda a, b: torch.cdist(a, b, torch.inf), (a, b), (holed, b), variants=1)
+
+
+@pytest.mark.parametrize(("batch", "rows", "depth"), [(200, 3, 3), (2, 130, 1)])
+def test_shallow_products_take_no_tile_and_serve_other_sizes(batch, rows, depth):
+    calls = [(torch.randn(n, m, k), torch.randn(n, k, m)) for n, m, k in [(batch, rows, depth), (3, 9, 20), (2, 4, 0)]]
+    assert "product" not in kinds_of_kernels(torch.bmm, *calls[0])
+    assert_same_as_eager(torch.bmm, *calls, variants=1)

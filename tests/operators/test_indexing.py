@@ -97,3 +97,11 @@ def test_an_empty_axis_may_be_tiled_a_negative_number_of_times():
 
 def test_fill_diagonal_wraps_in_a_tall_matrix():
     assert_same_as_eager(lambda x: x.fill_diagonal_(3, wrap=True), (randn(8, 3),), (randn(2, 5),), variants=1)
+
+
+def test_put_counts_through_all_axes():
+    def model(x, index):
+        return x.put(index, index.float(), accumulate=True), (x.mT + 1).put(index[:2], -index[:2].float())
+
+    shapes = [(2, 3, 4), (3, 1, 9), (1, 2, 2), (2, 0, 3)]
+    assert_same_as_eager(model, *[(torch.randn(shape), torch.tensor([7, -1, 7, 13])) for shape in shapes], variants=1)

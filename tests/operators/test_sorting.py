@@ -95,6 +95,24 @@ def test_a_few_ranks_are_selected_without_a_sort():
     assert_same_as_eager(lambda x: (*x.median(0), *x.kthvalue(700), x[:0].float().median()), (distinct,))
 
 
+def test_threads_share_the_selection_in_one_row():
+    def model(x, k):
+        return x.median(), x.nanmedian(), x.kthvalue(k).values
+
+    rows = [x[0] for length in (40, 70_001, 16_384) for x in long_rows(1, length)]
+    # The sample sees only the large keys, so its range misses the median.
+    misleading, k = torch.randn(20_000, dtype=torch.float64), torch.arange(256)
+    misleading[k * 78 + k * k * 40_503 % 78] += 100
+    calls = [(x, k) for x in (*rows, misleading) for k in (30, len(x) // 3, len(x))]
+    assert "shortlist" in kinds_of_kernels(model, *calls[0])
+    assert_same_as_eager(model, *calls, threads=3)
+
+
+def test_nonzero_gives_each_axis_its_index():
+    calls = [(torch.rand(shape) < 0.7,) for shape in [(3, 49, 7), (98, 1, 49), (2, 0, 3)]]
+    assert_same_as_eager(lambda mask: (mask.nonzero(), mask.float().cumsum(1)[mask]), *calls, variants=1)
+
+
 @pytest.mark.parametrize("count", [1, 16, 17])
 def test_the_first_few_of_rows_in_any_order(count):
     rows = torch.stack([torch.randperm(300), torch.arange(300), -torch.arange(300)])

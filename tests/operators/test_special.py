@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import special
 
+import samewise
 from sameness import assert_same_as_eager
 
 _POSITIVE = torch.tensor([0, 1e-10, 0.1, 0.9, 0.999, 1, 2, 2.01, 3.3, 7.9, 8.1, 26.5, 77.7, 720, math.inf], dtype=float)
@@ -41,3 +42,10 @@ def test_the_degree_of_a_polynomial_is_data():
         *[(x, n) for n in degrees],
         variants=1,
     )
+
+
+def test_erfinv_keeps_its_digits_in_float32():
+    steps = 2.0 ** -torch.linspace(0, 24, 500)
+    x = torch.cat([steps, steps - 1, steps**4, torch.tensor([0, -1, 1.5, torch.nan])])
+    ours = samewise.compile(torch.erfinv, (x,), fallback=False)(x)
+    torch.testing.assert_close(ours, x.double().erfinv().float(), rtol=6e-7, atol=0, equal_nan=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from samewise.ir.byte_filters import ByteFilter
 from samewise.ir.dtypes import INDEX
 from samewise.ir.elements import Tensor
 from samewise.ir.expr import Expr, Term, axes, highest
@@ -84,6 +85,8 @@ def objection_to(node: Node, is_deterministic: bool) -> str | None:
     """Why a node would keep most of a GPU idle, or break PyTorch's promise of repeatable results, if it would."""
     if isinstance(node, Fourier | FourierTable):
         return "samewise has no Fourier transform for the GPU"
+    if isinstance(node, ByteFilter):
+        return "samewise has no filter of bytes for the GPU"
     if not isinstance(node, Update) or node.is_scan or is_overwrite(node):
         return None
     if accumulated(node) is not None:

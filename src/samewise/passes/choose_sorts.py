@@ -1,4 +1,4 @@
-"""Selects without sorting where only a few ranks of each row are read, and lets threads share the sort of one row.
+"""Selects without sorting where only a few ranks of each row are read, and lets threads share the work on one row.
 
 Needs a fused graph.
 """
@@ -14,7 +14,7 @@ from samewise.ir.evaluation import Evaluator
 from samewise.ir.expr import Expr, Shape, Term, axes
 from samewise.ir.graph import Compute, Graph, Node, Sort
 from samewise.ir.layout import address
-from samewise.ir.ranking import Ranked, SharedSort
+from samewise.ir.ranking import Ranked, SharedSort, Shortlist
 from samewise.ir.rewriting import loads, replace_loads, substitute
 from samewise.passes.constants import constant_tensors
 
@@ -30,7 +30,7 @@ def choose_sorts(graph: Graph) -> Graph:
         for each in node.loads:
             uses[each.detail][each] = None
     hint, constants = Evaluator(graph.example), constant_tensors(graph)
-    selector = _Selector()
+    selector = _Selector(hint)
     for node in graph.nodes:
         if not isinstance(node, Sort) or node.output in constants:
             selector.add(node)
@@ -65,7 +65,8 @@ def _spans(index: Term, extent: Term) -> bool:
 class _Selector:
     """Puts a `Ranked` before the first node that loads each rank of one of the `sorts`."""
 
-    def __init__(self) -> None:
+    def __init__(self, hint: Evaluator) -> None:
+        self._hint = hint
         self.nodes: list[Node] = []
         self.sorts: dict[Tensor, Sort] = {}
         self._selected: dict[Shape, Tensor] = {}
@@ -85,5 +86,14 @@ class _Selector:
         row, rank = (substitute(each, dict(zip(variables, axes(shape), strict=True))) for each in (row, indices[-1]))
         if (key := (tensor, shape, row, rank)) not in self._selected:
             self._selected[key] = dataclasses.replace(tensor, name=f"{tensor.name}.{len(self._selected)}", shape=shape)
-            self.nodes.append(Ranked(self._selected[key], sort.keys, row, rank, origins=sort.origins))
+            self._select(Ranked(self._selected[key], sort.keys, row, rank, origins=sort.origins))
         return load(self._selected[key], variables, mask)
+
+    def _select(self, node: Ranked) -> None:
+        output, (*rows, length) = node.output, node.keys.shape
+        if self._hint(math.prod(rows)) == 1:
+            positions = Tensor(f"{output.name}.positions", output.dtype, (*output.shape, length))
+            tallies = Tensor(f"{output.name}.tallies", output.dtype, (*output.shape, Shortlist.MOST_PARTS, 2))
+            self.nodes.append(Shortlist(positions, node.keys, node.row, node.rank, tallies, origins=node.origins))
+            node = dataclasses.replace(node, shortlist=(positions, tallies))
+        self.nodes.append(node)

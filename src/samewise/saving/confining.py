@@ -16,6 +16,7 @@ from samewise.codegen.kernel import THREADS
 from samewise.errors import LoadError, Origin, located
 from samewise.ir import sizes
 from samewise.ir.bounds import never_negative
+from samewise.ir.byte_filters import ByteFilter
 from samewise.ir.checker import check
 from samewise.ir.dtypes import FLOAT32, INDEX, INT64
 from samewise.ir.elements import Tensor, load
@@ -104,7 +105,7 @@ class _Confiner:
             _expect(node.inputs[0].shape == (), "a number is read from a tensor with axes")
         else:
             kinds = Compute | Concatenation | Update | MatMul | Attention | Convolution | Sort | Fourier | FourierTable
-            _expect(isinstance(node, kinds), "an unknown node")
+            _expect(isinstance(node, kinds | ByteFilter), "an unknown node")
             _expect(len(node.outputs[0].shape) <= limits.RANK, f"a tensor has more than {limits.RANK} axes")
             node = self._confined(node)
             self._ranges.define(node)
@@ -123,6 +124,9 @@ class _Confiner:
             self._insist(fits, "sorts more elements than there are")
         else:
             self._require_no_wrapping(node)
+        if isinstance(node, ByteFilter):
+            self._insist(node.fits, "has a filter whose shapes do not fit")
+            self._require_narrow(node.length)
         if isinstance(node, Concatenation):
             fits = equal(sizes.running_totals(node.lengths)[-1], node.output.shape[node.axis])
             self._insist(all_of(fits, *(length >= 0 for length in node.lengths)), "joins parts that do not fit")

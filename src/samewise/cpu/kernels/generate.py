@@ -6,6 +6,7 @@ from samewise.codegen.kernel import Context, Kernel
 from samewise.codegen.reuse import reusing
 from samewise.cpu.kernels.attention import attention_kernel
 from samewise.cpu.kernels.blocked import blocked_kernel
+from samewise.cpu.kernels.byte_filters import byte_filter_kernel
 from samewise.cpu.kernels.decoding import pieces_kernel
 from samewise.cpu.kernels.depthwise import depthwise_kernel
 from samewise.cpu.kernels.fourier import fourier_kernel
@@ -18,18 +19,19 @@ from samewise.cpu.kernels.loops import compute_kernels, concatenation_kernels, u
 from samewise.cpu.kernels.mixed_attention import mixed_attention_kernel
 from samewise.cpu.kernels.mixed_product import mixed_product_kernel
 from samewise.cpu.kernels.product import product_kernel
-from samewise.cpu.kernels.radix import ranked_kernel
 from samewise.cpu.kernels.scans import scan_kernel
+from samewise.cpu.kernels.selection import ranked_kernel, shortlist_kernel
 from samewise.cpu.kernels.set_bits import set_bits_kernel
 from samewise.cpu.kernels.sorting import sort_kernel
 from samewise.cpu.kernels.winograd import winograd_kernel
 from samewise.ir.blocked import Blocked
+from samewise.ir.byte_filters import ByteFilter
 from samewise.ir.decoding import AttentionPieces
 from samewise.ir.fourier import Fourier, FourierTable
 from samewise.ir.graph import Attention, Compute, Concatenation, Node, SetBits, Sort, Update
 from samewise.ir.integer_layers import IntegerAttention, IntegerDepthwise
 from samewise.ir.mixed import MixedAttention, MixedProduct
-from samewise.ir.ranking import Ranked
+from samewise.ir.ranking import Ranked, Shortlist
 from samewise.ir.scans import Scan
 from samewise.ir.tiled import Depthwise, IntegerProduct, Product, Winograd
 
@@ -45,6 +47,8 @@ def _anew(node: Node, context: Context) -> list[Kernel]:
     match node:
         case Blocked():
             return [blocked_kernel(node, context)]
+        case ByteFilter():
+            return [byte_filter_kernel(node, context)]
         case Compute():
             return compute_kernels(node, context)
         case SetBits():
@@ -53,6 +57,8 @@ def _anew(node: Node, context: Context) -> list[Kernel]:
             return update_kernels(node, context)
         case Ranked():
             return [ranked_kernel(node, context)]
+        case Shortlist():
+            return [shortlist_kernel(node, context)]
         case Scan():
             return [scan_kernel(node, context)]
         case Sort():

@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from samewise.codegen.builder import Operand, Register, Variable
-from samewise.codegen.emitter import Emitter
-from samewise.codegen.kernel import Context, Frame, Kernel
 from samewise.ir.dtypes import INT64
-from samewise.ir.expr import Expr, axes
-from samewise.ir.ranking import Ranked
 
 # The counts of a digit's values, and the lines that a pass writes to, stay in the caches nearest the core.
 _NARROWEST_DIGIT, _WIDEST_DIGIT = 4, 11
@@ -36,6 +31,11 @@ def set_word(array: Register, position: Operand, value: Register) -> None:
     array.function.store(value, array.at(position, "i64"))
 
 
+def sampled_position(k: Register, spacing: Register) -> Register:
+    """One in the `k`th stretch of that length, at uneven steps which no period of the data follows."""
+    return k * spacing + k * k * 40_503 % spacing
+
+
 def radix_sort(keys: Register, length: Register, low: Bound, high: Bound, output: Register, spare: Register) -> None:
     """Writes the positions from `low` to `high` in the sorted order to their place in `output`.
 
@@ -51,9 +51,9 @@ def radix_sort(keys: Register, length: Register, low: Bound, high: Bound, output
         position = seen.get()
         key = word(keys, position)
         set_word(output, held.get(), position)
-        held.set(held.get() + _one_if(high.is_after(key, position) & ~low.is_after(key, position)))
+        held.set(held.get() + one_if(high.is_after(key, position) & ~low.is_after(key, position)))
         seen.set(position + 1)
-    low_bits, bits = _bit_length(length), f.select(count > 1, _bit_length(greatest - least), 0)
+    low_bits, bits = bit_length_of(length), f.select(count > 1, bit_length_of(greatest - least), 0)
     positions, counts = f.binary("shl", 1, low_bits) - 1, f.stack(8 << _WIDEST_DIGIT)
     with f.loop(0, bits, 64 - low_bits) as skipped:
         with f.loop(0, count) as k:
@@ -79,7 +79,7 @@ def _survey(keys: Register, length: Register, low: Bound, high: Bound) -> list[R
         key, position = f.load(keys.at(first, "i64"), "i64", _LANES, mask), f.sequence(range(_LANES), "i64") + first
         is_early = low.is_after(key, position)
         is_early, is_own = (each & (mask or 1) for each in (is_early, high.is_after(key, position) & ~is_early))
-        terms = _one_if(is_early), _one_if(is_own), *(f.select(is_own, key, n) for n in (INT64.highest, INT64.lowest))
+        terms = one_if(is_early), one_if(is_own), *(f.select(is_own, key, n) for n in (INT64.highest, INT64.lowest))
         for total, step, term in zip(totals, steps, terms, strict=True):
             total.set(step(total.get(), term))
 
@@ -113,27 +113,13 @@ def _distribute(
     others.set(source)
 
 
-def ranked_kernel(node: Ranked, context: Context) -> Kernel:
-    frame = Frame(context)
-    f, emit, indices, extent = frame.function, Emitter(frame), axes(node.output.shape), node.keys.shape[-1]
-    variables, length = [each for each in indices if isinstance(each, Expr)], frame.size(extent)
-    candidates, counts = frame.scratch(8 * extent), [each.extent for each in variables]
-    with frame.tasks(counts) as place, emit.scope(dict(zip(variables, place, strict=True))):
-        row, rank = (emit.index(each) for each in frame.flattened_all([node.row, node.rank]))
-        found = f.variable(0)
-        with f.when(length > 0):
-            keys = frame.pointer(node.keys).at(row * length, "i64")
-            found.set(_select(keys, length, f.minimum(f.maximum(rank, 0), length - 1), candidates))
-        emit.store(node.output, frame.address(node.output, indices), found.get())
-    return frame.finish("select", node, math.prod(counts), 8 * math.prod(counts) * extent)
+def radix_select(keys: Register, candidates: Register, length: Register, rank: Register) -> Register:
+    """The one of `length` rising positions that has that rank among them. The `candidates` are overwritten.
 
-
-def _select(keys: Register, length: Register, rank: Register, candidates: Register) -> Register:
-    """Keeps the candidates whose leading digit is that of the wanted one, until all that are left tie."""
+    It keeps those whose leading digit is that of the wanted one, until all that are left tie.
+    """
     f = keys.function
     count, wanted, counts = f.variable(length), f.variable(rank), f.stack(8 << _WIDEST_DIGIT)
-    with f.loop(0, length) as k:
-        set_word(candidates, k, k)
     with f.forever() as done:
         least, greatest = f.variable(INT64.highest), f.variable(INT64.lowest)
         with f.loop(0, count.get()) as k:
@@ -142,7 +128,7 @@ def _select(keys: Register, length: Register, rank: Register, candidates: Regist
             greatest.set(f.maximum(greatest.get(), key))
         f.jump(done, least.get().equals(greatest.get()))
         width = _digit_width(count.get())
-        shift = f.maximum(_bit_length(greatest.get() - least.get()) - width, 0)
+        shift = f.maximum(bit_length_of(greatest.get() - least.get()) - width, 0)
 
         def digit_of(k: Register) -> Register:
             return f.binary("lshr", word(keys, word(candidates, k)) - least.get(), shift)
@@ -157,7 +143,7 @@ def _select(keys: Register, length: Register, rank: Register, candidates: Regist
         with f.loop(0, count.get()) as k:
             stays = digit_of(k).equals(digit.get())
             set_word(candidates, kept.get(), word(candidates, k))
-            kept.set(kept.get() + _one_if(stays))
+            kept.set(kept.get() + one_if(stays))
         count.set(kept.get())
     return word(candidates, wanted.get())
 
@@ -174,12 +160,12 @@ def _tally(counts: Register, values: Register, count: Register, digit_of: Callab
 def _digit_width(count: Register) -> Register:
     """Clearing and adding up the counts must cost less than the keys themselves."""
     f = count.function
-    return f.minimum(f.maximum(_bit_length(count) - 2, _NARROWEST_DIGIT), _WIDEST_DIGIT)
+    return f.minimum(f.maximum(bit_length_of(count) - 2, _NARROWEST_DIGIT), _WIDEST_DIGIT)
 
 
-def _bit_length(x: Register) -> Register:
+def bit_length_of(x: Register) -> Register:
     return 64 - x.function.call("llvm.ctlz.i64", [x, x.function.constant(0, "i1")], "i64")
 
 
-def _one_if(condition: Register) -> Register:
+def one_if(condition: Register) -> Register:
     return condition.resize("i64", signed=False)

@@ -12,7 +12,7 @@ import math
 
 from samewise.codegen.builder import Register, Variable
 from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
-from samewise.cpu.kernels.radix import Bound, radix_sort, set_word, word
+from samewise.cpu.kernels.radix import Bound, radix_sort, sampled_position, set_word, word
 from samewise.ir.dtypes import INT64
 from samewise.ir.expr import Term, highest
 from samewise.ir.graph import Sort
@@ -70,8 +70,7 @@ def _bounds(
     ends = [[f.variable(key), f.variable(position)] for key, position in ((INT64.lowest, 0), (INT64.highest, length))]
     with f.when(parts > 1):
         with f.loop(0, _SAMPLE) as k:
-            # At uneven steps, which no period of the data follows.
-            position = k * (length // _SAMPLE) + k * k * 40_503 % (length // _SAMPLE)
+            position = sampled_position(k, length // _SAMPLE)
             f.store(f.vector([word(keys, position), position]), pairs.get().at(2 * k, "i64"))
         _merge_sort(pairs, spare, f.constant(_SAMPLE))
         for end, border in zip(ends, (part, part + 1), strict=True):

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+
 from samewise.ir import pairs
 from samewise.ir.dtypes import FLOAT32
 from samewise.ir.elements import reduce
-from samewise.ir.expr import Expr, Term, axes, variable
+from samewise.ir.expr import Expr, Shape, Term, axes, variable
 from samewise.ir.graph import MatMul
-from samewise.ir.scalars import cast, equal, select
+from samewise.ir.scalars import all_of, cast, equal, select
 from samewise.operators.broadcasting import broadcast_shape, broadcast_to
 from samewise.operators.call import Call
 from samewise.operators.registry import lowers
 from samewise.operators.values import Value
+
+_TINY, _MANY = 4, 128
 
 
 def matrix_product(op: Call, a: Value, b: Value) -> Value:
@@ -32,10 +36,20 @@ def matrix_product(op: Call, a: Value, b: Value) -> Value:
         return reduce("sum", [extent], lambda k: (pair := factors(indices, k))[0] * pair[1])
 
     depth = variable(extent)
-    if dtype is not FLOAT32 or not isinstance(depth, Expr) or 0 in (extent, *shape):
+    if dtype is not FLOAT32 or not isinstance(depth, Expr) or 0 in (extent, *shape) or _is_shallow(op, shape, extent):
         return op.compute(shape, element, dtype)
     output = op.builder.tensor(dtype, shape)
     return op.define(MatMul(output, depth, *factors(axes(shape), depth), precision=a.dtype, origins=op.origins))
+
+
+def _is_shallow(op: Call, shape: Shape, depth: Term) -> bool:
+    """Whether it is a large outer product, or one of many tiny matrices. Those sizes then seldom vary, and a plain
+    formula for just them is faster than a tile.
+    """
+    *batch, rows, columns = shape
+    if op.hint(math.prod(batch)) >= _MANY and max(map(op.hint, (rows, depth, columns))) <= _TINY:
+        return op.assume(all_of(*(equal(each, op.hint(each)) for each in (rows, depth, columns))))
+    return min(op.hint(rows), op.hint(columns)) >= _MANY and op.assume(equal(depth, 1))
 
 
 def scaled_sum(op: Call, addend: Value, product: Value, beta: Term, alpha: Term) -> Value:

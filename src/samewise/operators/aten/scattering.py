@@ -20,7 +20,7 @@ from samewise.operators.broadcasting import Operand, broadcast_shape, broadcast_
 from samewise.operators.call import Call
 from samewise.operators.positions import Positions, checked_positions
 from samewise.operators.registry import lowers
-from samewise.operators.values import Value, as_shape, removed, replaced
+from samewise.operators.values import Value, as_shape, removed, replaced, unflat_index
 
 _KINDS = {"add": "sum", "mean": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 
@@ -160,8 +160,12 @@ def index_fill(op: Call, x: Value, dim: int, index: Value, value: Operand) -> Va
 def put(op: Call, x: Value, index: Value, source: Value, accumulate: Term = False) -> Value:
     op.same_size(index.numel, source.numel, "has {} indices for {} elements", IndexError)
     flat, index, source = (each.reshaped((each.numel,)) for each in (x, index, source))
-    targets = _slices(flat, 0, checked_positions(op, index, x.numel, IndexError, wraps=True))
-    return targets.write(op, flat, source.__getitem__, "sum" if op.pin(accumulate) else None).reshaped(x.shape)
+    # A result that is reshaped is copied once more. Only an empty tensor has strides that cannot be divided by.
+    target = x if x.rank > 1 and op.assume(not_(x.is_empty)) else flat
+    positions = checked_positions(op, index, x.numel, IndexError, wraps=True)
+    targets = Targets(index.shape, lambda i: unflat_index(positions[i], target.shape), positions.usable)
+    result = targets.write(op, target, source.__getitem__, "sum" if op.pin(accumulate) else None)
+    return result if target is x else result.reshaped(x.shape)
 
 
 def running_count(op: Call, mask: Value) -> tuple[Value, Term]:

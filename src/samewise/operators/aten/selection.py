@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from samewise.ir.dtypes import BOOL, INDEX, INT64
+from samewise.ir.dtypes import BOOL, FLOAT64, INDEX, INT64
 from samewise.ir.elements import when
 from samewise.ir.expr import Shape, Term, axes
-from samewise.ir.scalars import add, all_of, cast, clamp, equal, inside, maximum, select
+from samewise.ir.scalars import add, all_of, bitcast, cast, clamp, equal, floor, inside, maximum, select
 from samewise.operators.aten.scans import last_or_zero, scan
 from samewise.operators.broadcasting import broadcast_shape, broadcast_to
 from samewise.operators.call import Call
 from samewise.operators.hits import Hits
 from samewise.operators.registry import lowers
-from samewise.operators.values import Value, replaced, unflat_index
+from samewise.operators.values import Value, replaced
+
+# The float64 from which on the last bit is worth 1, and its bits. AVX2 has no other way between int64 and float64.
+_UNITS, _UNITS_BITS = 2.0**52, 0x433 << 52
 
 
 def traced_size(op: Call, axis: int = 0) -> int:
@@ -32,8 +35,18 @@ def nonzero_positions(op: Call, x: Value, example: int) -> Value:
 
 
 def coordinates(position: Term, shape: Shape) -> Shape:
-    """The index at a row-major position that is in bounds, in a form whose range shows that."""
-    indices = unflat_index(cast(position, INDEX), tuple(maximum(extent, 1) for extent in shape))
+    """The index at a row-major position that is in bounds, in a form whose range shows that.
+
+    It divides in float64, which is exact for any position, since vectors cannot divide integers.
+    """
+    indices: Shape = (cast(position, INDEX),) * len(shape)
+    if len(shape) > 1:
+        rest, digits = bitcast(cast(position, INT64) | _UNITS_BITS, FLOAT64) - _UNITS, []
+        for extent in (cast(maximum(each, 1), FLOAT64) for each in shape[:0:-1]):
+            quotient = floor(rest / extent)
+            digits.append(rest - quotient * extent)
+            rest = quotient
+        indices = tuple(cast(bitcast(each + _UNITS, INT64) - _UNITS_BITS, INDEX) for each in (rest, *digits[::-1]))
     return tuple(clamp(index, 0, maximum(extent - 1, 0)) for index, extent in zip(indices, shape, strict=True))
 
 

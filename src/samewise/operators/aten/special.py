@@ -1,4 +1,4 @@
-"""The error function's relatives and the gamma function's. They are computed in float64 and then rounded."""
+"""The error function's relatives and the gamma function's. Most are computed in float64 and then rounded."""
 
 from __future__ import annotations
 
@@ -98,6 +98,8 @@ def _inverse_erf_tail(s: float) -> float:
 
 _CENTRES = {dtype: Interpolant(_inverse_erf_ratio, 0, 6, dtype) for dtype in (FLOAT32, FLOAT64)}
 _TAILS = {dtype: Interpolant(_inverse_erf_tail, math.log(6), math.log(705), dtype) for dtype in (FLOAT32, FLOAT64)}
+# No float32 under 1 has a w above 16.
+_SHORT_TAIL = Interpolant(lambda root: _inverse_erf_ratio(root * root), math.sqrt(6), 4, FLOAT32)
 
 
 def _inverse_erf(x: Term, distance: Term, dtype: DType) -> Term:
@@ -107,7 +109,10 @@ def _inverse_erf(x: Term, distance: Term, dtype: DType) -> Term:
 
 
 def _erfinv(x: Term) -> Term:
-    return _inverse_erf(wide := cast(x, FLOAT64), 1 - abs(wide), dtype_of(x))
+    if dtype_of(x) is FLOAT64:
+        return _inverse_erf(x, 1 - abs(x), FLOAT64)
+    w = -log((1 - x) * (1 + x))
+    return x * select(equal(abs(x), 1), math.inf, select(w < 6, _CENTRES[FLOAT32](w), _SHORT_TAIL(sqrt(w))))
 
 
 def _inverse_normal_cdf(x: Term) -> Term:

@@ -1,0 +1,128 @@
+"""The kernels of `Ranked` and `Shortlist`.
+
+Threads share a long row by Floyd and Rivest's method. All find from one sample two keys that the wanted one is nearly
+sure to lie between, and each lists the positions between them in its part of the row. One then selects among those few.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from samewise.codegen.builder import Register, Variable
+from samewise.codegen.emitter import Emitter
+from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
+from samewise.cpu.kernels.radix import Bound, bit_length_of, one_if, radix_select, sampled_position, set_word, word
+from samewise.ir.dtypes import INT64
+from samewise.ir.expr import Shape, Term, axes
+from samewise.ir.ranking import Ranked, Shortlist
+from samewise.ir.scalars import clamp, maximum, minimum
+
+_SHORTEST_PART = 16_384
+# A sample has the square of a power of two: up to this, and up to one in so many bits' worth of the keys.
+_LARGEST_ROOT, _SPARSITY_BITS = 128, 6
+
+
+class _Task(NamedTuple):
+    """A part of the search for one result, which has the row-major `number`. `keys` is its row."""
+
+    keys: Register
+    rank: Register
+    number: Register
+    part: Register
+
+
+@contextlib.contextmanager
+def _tasks(frame: Frame, node: Ranked | Shortlist, shape: Shape, parts: Term) -> Iterator[_Task]:
+    f, emit, length = frame.function, Emitter(frame), frame.size(node.keys.shape[-1])
+    with frame.tasks([*shape, parts]) as (*place, part), emit.scope(dict(zip(axes(shape), place, strict=True))):
+        row, rank = (emit.index(each) for each in frame.flattened_all([node.row, node.rank]))
+        number = f.constant(0)
+        for extent, index in zip(shape, place, strict=True):
+            number = number * frame.size(extent) + index
+        keys = frame.pointer(node.keys).at(row * length, "i64")
+        yield _Task(keys, f.minimum(f.maximum(rank, 0), length - 1), number, part)
+
+
+def _parts(shape: Shape, extent: Term) -> Term:
+    """None for a short row."""
+    return minimum(clamp(THREADS // maximum(math.prod(shape), 1), 1, Shortlist.MOST_PARTS), extent // _SHORTEST_PART)
+
+
+def ranked_kernel(node: Ranked, context: Context) -> Kernel:
+    frame, shape, extent = Frame(context), node.output.shape, node.keys.shape[-1]
+    f, length, candidates = frame.function, frame.size(extent), frame.scratch(8 * extent)
+    with _tasks(frame, node, shape, 1) as task:
+        count, rank, found = f.variable(0), f.variable(task.rank), f.variable(0)
+        if node.shortlist:
+            _join_parts(frame, node, task.number, candidates, count, rank)
+        with f.when((rank.get() < 0) | (rank.get() >= count.get())):
+            _list_all(candidates, length)
+            count.set(length)
+            rank.set(task.rank)
+        with f.when(length > 0):
+            found.set(radix_select(task.keys, candidates, count.get(), rank.get()))
+        set_word(frame.pointer(node.output), task.number, found.get())
+    return frame.finish("select", node, math.prod(shape), (1 if node.shortlist else 8) * math.prod(shape) * extent)
+
+
+def _join_parts(
+    frame: Frame, node: Ranked, number: Register, candidates: Register, count: Variable, rank: Variable
+) -> None:
+    """Lists what all parts found, and makes `rank` count from the first of that."""
+    f, extent, (positions, tallies) = frame.function, node.keys.shape[-1], map(frame.pointer, node.shortlist)
+    length, parts = frame.size(extent), frame.size(_parts(node.output.shape, extent))
+    with f.loop(0, parts) as part:
+        own = positions.at(number * length + part * length // parts, "i64")
+        early, listed = (word(tallies, 2 * (number * Shortlist.MOST_PARTS + part) + k) for k in range(2))
+        with f.loop(0, listed) as k:
+            set_word(candidates, count.get() + k, word(own, k))
+        count.set(count.get() + listed)
+        rank.set(rank.get() - early)
+
+
+def shortlist_kernel(node: Shortlist, context: Context) -> Kernel:
+    frame, shape, extent = Frame(context), node.output.shape[:-1], node.keys.shape[-1]
+    f, length, parts = frame.function, frame.size(extent), _parts(shape, extent)
+    sample, candidates = (frame.scratch(8 * minimum(extent, _LARGEST_ROOT**2)) for _ in range(2))
+    with _tasks(frame, node, shape, parts) as task:
+        low, high = _bounds(task, length, sample, candidates)
+        start, end = (each * length // frame.size(parts) for each in (task.part, task.part + 1))
+        own = frame.pointer(node.output).at(task.number * length + start, "i64")
+        early, listed = f.variable(0), f.variable(0)
+        with f.loop(start, end) as position:
+            key = word(task.keys, position)
+            is_early = low.is_after(key, position)
+            set_word(own, listed.get(), position)
+            early.set(early.get() + one_if(is_early))
+            listed.set(listed.get() + one_if(high.is_after(key, position) & ~is_early))
+        place = 2 * (task.number * Shortlist.MOST_PARTS + task.part)
+        set_word(frame.pointer(node.tallies), place, f.vector([early.get(), listed.get()]))
+    return frame.finish("shortlist", node, math.prod(shape) * parts, 3 * math.prod(shape) * extent)
+
+
+def _bounds(task: _Task, length: Register, sample: Register, candidates: Register) -> list[Bound]:
+    """They are twice the root of the sample's size from the wanted rank in it, which is four standard deviations."""
+    f = length.function
+    root = f.minimum(f.binary("shl", 1, (bit_length_of(length) - _SPARSITY_BITS) // 2), _LARGEST_ROOT)
+    size = root * root
+    spacing = length // size
+    with f.loop(0, size) as k:
+        set_word(sample, k, word(task.keys, sampled_position(k, spacing)))
+    bounds = []
+    for margin, edge in ((-2, (INT64.lowest, 0)), (2, (INT64.highest, length))):
+        rank, (key, position) = task.rank * size // length + margin * root, map(f.variable, edge)
+        with f.when((rank >= 0) & (rank < size)):
+            _list_all(candidates, size)
+            found = radix_select(sample, candidates, size, rank)
+            key.set(word(sample, found))
+            position.set(sampled_position(found, spacing))
+        bounds.append(Bound(key.get(), position.get()))
+    return bounds
+
+
+def _list_all(candidates: Register, count: Register) -> None:
+    with count.function.loop(0, count) as k:
+        set_word(candidates, k, k)
