@@ -42,9 +42,9 @@ class Ranked(Definition):
 
 @dataclass(frozen=True, eq=False)
 class Shortlist(Definition):
-    """For each element of a `Ranked`, a row that lists the positions of a range of keys in which it most likely is.
+    """For each element of a `Ranked`, two rows: the positions and the keys in a range where it most likely is.
 
-    Each part of the keys' row has its list at its own start. `tallies` has a pair for each: how many of its keys come
+    Each part of the keys' row has its lists at its own start. `tallies` has a pair for each: how many of its keys come
     before the range, and how many are listed.
     """
 

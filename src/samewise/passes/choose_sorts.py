@@ -92,8 +92,8 @@ class _Selector:
     def _select(self, node: Ranked) -> None:
         output, (*rows, length) = node.output, node.keys.shape
         if self._hint(math.prod(rows)) == 1:
-            positions = Tensor(f"{output.name}.positions", output.dtype, (*output.shape, length))
+            lists = Tensor(f"{output.name}.lists", output.dtype, (*output.shape, 2, length))
             tallies = Tensor(f"{output.name}.tallies", output.dtype, (*output.shape, Shortlist.MOST_PARTS, 2))
-            self.nodes.append(Shortlist(positions, node.keys, node.row, node.rank, tallies, origins=node.origins))
-            node = dataclasses.replace(node, shortlist=(positions, tallies))
+            self.nodes.append(Shortlist(lists, node.keys, node.row, node.rank, tallies, origins=node.origins))
+            node = dataclasses.replace(node, shortlist=(lists, tallies))
         self.nodes.append(node)

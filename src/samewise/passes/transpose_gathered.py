@@ -63,12 +63,17 @@ def _worth_transposing(node: Node, orders: Orders, hint: Evaluator) -> list[tupl
             is_plain = isinstance(index, Expr) and index.op == "variable" and count(index.extent) >= _FEWEST_CHANNELS
             if is_plain and not any(index in variables_of(other) for other in others):
                 # No processor gathers elements of under 32 bits, and a filter's taps each cost their own place.
-                weight = 2 if tensor.dtype.bits < 32 or not place.reads else 1
+                weight = 2 if tensor.dtype.bits < 32 or _is_tap(place) else 1
                 reads[tensor, axis] += weight * count(*(variable.extent for variable in each.variables))
     return [(tensor, axis) for (tensor, axis), n in reads.items() if n >= _FEWEST_READS * count(*tensor.shape)]
 
 
+def _is_tap(index: Expr) -> bool:
+    """Whether it moves with a reduction's variable, and not just by way of a table."""
+    steps = walk([index], lambda each: each.op != "load")
+    return any(each.op == "variable" and isinstance(each.detail, int) and each.detail < 0 for each in steps)
+
+
 def _is_resampled(index: Expr) -> bool:
     """Whether it is a tap of a reduction, around a place that is computed in floats."""
-    is_tap = any(isinstance(each.detail, int) and each.detail < 0 for each in index.variables)
-    return is_tap and any(each.dtype.is_float for each in walk([index], lambda each: bool(each.variables)))
+    return _is_tap(index) and any(each.dtype.is_float for each in walk([index], lambda each: bool(each.variables)))

@@ -108,7 +108,7 @@ class _AlongRows(_Generator):
     def __init__(self, node: ByteFilter, frame: Frame) -> None:
         super().__init__(node, frame)
         channels, self.rows = node.output.shape[1], self.lanes // _SUMS
-        self.colours: int = channels if channels in range(2, _SUMS + 1) and self._lie_together(channels) else 1
+        self.colours = next((n for n in range(2, _SUMS + 1) if n == channels and self._lie_together(n)), 1)
         # The pairs of taps of each colour that one dot takes.
         self.pairs = _SUMS // self.colours
 

@@ -51,9 +51,9 @@ def radix_sort(keys: Register, length: Register, low: Bound, high: Bound, output
         position = seen.get()
         key = word(keys, position)
         set_word(output, held.get(), position)
-        held.set(held.get() + one_if(high.is_after(key, position) & ~low.is_after(key, position)))
+        held.set(held.get() + _one_if(high.is_after(key, position) & ~low.is_after(key, position)))
         seen.set(position + 1)
-    low_bits, bits = bit_length_of(length), f.select(count > 1, bit_length_of(greatest - least), 0)
+    low_bits, bits = bit_length(length), f.select(count > 1, bit_length(greatest - least), 0)
     positions, counts = f.binary("shl", 1, low_bits) - 1, f.stack(8 << _WIDEST_DIGIT)
     with f.loop(0, bits, 64 - low_bits) as skipped:
         with f.loop(0, count) as k:
@@ -79,7 +79,7 @@ def _survey(keys: Register, length: Register, low: Bound, high: Bound) -> list[R
         key, position = f.load(keys.at(first, "i64"), "i64", _LANES, mask), f.sequence(range(_LANES), "i64") + first
         is_early = low.is_after(key, position)
         is_early, is_own = (each & (mask or 1) for each in (is_early, high.is_after(key, position) & ~is_early))
-        terms = one_if(is_early), one_if(is_own), *(f.select(is_own, key, n) for n in (INT64.highest, INT64.lowest))
+        terms = _one_if(is_early), _one_if(is_own), *(f.select(is_own, key, n) for n in (INT64.highest, INT64.lowest))
         for total, step, term in zip(totals, steps, terms, strict=True):
             total.set(step(total.get(), term))
 
@@ -128,7 +128,7 @@ def radix_select(keys: Register, candidates: Register, length: Register, rank: R
             greatest.set(f.maximum(greatest.get(), key))
         f.jump(done, least.get().equals(greatest.get()))
         width = _digit_width(count.get())
-        shift = f.maximum(bit_length_of(greatest.get() - least.get()) - width, 0)
+        shift = f.maximum(bit_length(greatest.get() - least.get()) - width, 0)
 
         def digit_of(k: Register) -> Register:
             return f.binary("lshr", word(keys, word(candidates, k)) - least.get(), shift)
@@ -143,7 +143,7 @@ def radix_select(keys: Register, candidates: Register, length: Register, rank: R
         with f.loop(0, count.get()) as k:
             stays = digit_of(k).equals(digit.get())
             set_word(candidates, kept.get(), word(candidates, k))
-            kept.set(kept.get() + one_if(stays))
+            kept.set(kept.get() + _one_if(stays))
         count.set(kept.get())
     return word(candidates, wanted.get())
 
@@ -160,12 +160,12 @@ def _tally(counts: Register, values: Register, count: Register, digit_of: Callab
 def _digit_width(count: Register) -> Register:
     """Clearing and adding up the counts must cost less than the keys themselves."""
     f = count.function
-    return f.minimum(f.maximum(bit_length_of(count) - 2, _NARROWEST_DIGIT), _WIDEST_DIGIT)
+    return f.minimum(f.maximum(bit_length(count) - 2, _NARROWEST_DIGIT), _WIDEST_DIGIT)
 
 
-def bit_length_of(x: Register) -> Register:
+def bit_length(x: Register) -> Register:
     return 64 - x.function.call("llvm.ctlz.i64", [x, x.function.constant(0, "i1")], "i64")
 
 
-def one_if(condition: Register) -> Register:
+def _one_if(condition: Register) -> Register:
     return condition.resize("i64", signed=False)
