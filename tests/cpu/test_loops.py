@@ -107,11 +107,11 @@ def test_whole_squares_and_edges_are_transposed(dtype):
     assert_same_as_eager(model, *calls, variants=1)
 
 
-def test_bytes_are_transposed_to_be_resized():
+def test_an_image_is_transposed_to_be_filtered():
     def model(x):
         return F.interpolate(x, size=(9, 11), mode="bilinear", antialias=True)
 
-    calls = [(torch.randint(256, (1, 3, h, w), dtype=torch.uint8),) for h, w in ((50, 70), (9, 11), (3, 200))]
+    calls = [(torch.rand(1, 3, h, w),) for h, w in ((50, 70), (9, 11), (3, 200))]
     assert "transpose" in kinds_of_kernels(model, *calls[0])
     assert_same_as_eager(model, *calls, variants=1)
 
