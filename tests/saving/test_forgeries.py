@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import samewise
 from forging import forge, opened
-from samewise.calls.arrays import NUMPY
+from samewise.calls.arrays import NUMPY, View
 from samewise.operators import registry
 from samewise.saving import limits
 
@@ -127,4 +127,4 @@ def test_a_rule_that_reads_out_of_bounds_is_masked(forged, monkeypatch):
 def test_a_result_cannot_be_a_view_of_memory_outside_its_array():
     for strides, offset in (((2,), 0), ((1,), 2), ((-1,), 1)):
         with pytest.raises(RuntimeError, match="outside its array"):
-            NUMPY.view(np.ones(4), (3,), strides, offset)
+            NUMPY.views(np.ones(4), [View((3,), strides, offset)])

@@ -36,24 +36,37 @@ def _machine(target: Target, thread: int = 0) -> Any:
     return machine.create_target_machine(target.cpu, target.features, opt=2, reloc="pic", codemodel="small")
 
 
-def optimised(text: str, machine: Any, link: Callable[[Any, Any, Any], None] | None = None) -> Any:
-    """Call it under `LOCK`. `link` is first given the module, its context and the machine, to add what it calls."""
-    # A context of its own is freed with the module; the global one would keep every constant for ever.
-    module = binding.parse_assembly(text, context := binding.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    if link is not None:
-        link(module, context, machine)
-    if "presplitcoroutine" in text:  # Only whole pipelines have the passes for coroutines.
-        builder = pass_builder(machine)
-        builder.getModulePassManager().run(module, builder)
-    # The generators have hoisted, vectorised and unrolled already, and the full pipeline takes as long as the rest.
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_instruction_combine_pass()
-    passes.run(module, pass_builder(machine))
-    return module
+@contextlib.contextmanager
+def parsed(*texts: str) -> Iterator[tuple[Any, Any]]:
+    """One module of all the texts, and a context of its own: the global one would keep every constant for ever.
+
+    Both are freed at the end. If a traceback kept them, a collection might free the context first, which is fatal.
+    """
+    with binding.create_context() as context, binding.parse_assembly(texts[0], context) as module:
+        for text in texts[1:]:
+            with binding.parse_assembly(text, context) as part:
+                module.link_in(part)
+        yield module, context
+
+
+@contextlib.contextmanager
+def optimised(text: str, machine: Any, link: Callable[[Any, Any, Any], None] | None = None) -> Iterator[Any]:
+    """Use it under `LOCK`. `link` is first given the module, its context and the machine, to add what it calls."""
+    with parsed(text) as (module, context):
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        if link is not None:
+            link(module, context, machine)
+        if "presplitcoroutine" in text:  # Only whole pipelines have the passes for coroutines.
+            builder = pass_builder(machine)
+            builder.getModulePassManager().run(module, builder)
+        # The generators have hoisted, vectorised and unrolled already, and the full pipeline takes as long as the rest.
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_instruction_combine_pass()
+        passes.run(module, pass_builder(machine))
+        yield module
 
 
 def pass_builder(machine: Any) -> Any:
@@ -61,8 +74,8 @@ def pass_builder(machine: Any) -> Any:
 
 
 def object_code(text: str, target: Target) -> bytes:
-    with LOCK:
-        return bytes(_machine(target).emit_object(optimised(text, _machine(target))))
+    with LOCK, optimised(text, _machine(target)) as module:
+        return bytes(_machine(target).emit_object(module))
 
 
 def object_codes(texts: Sequence[str], target: Target, threads: int) -> list[bytes]:
@@ -87,8 +100,8 @@ def object_codes(texts: Sequence[str], target: Target, threads: int) -> list[byt
 def _emitted(emit: Any, texts: Iterator[str], machine: Any) -> Iterator[tuple[str, bytes]]:
     library = binding.ffi.lib
     for text in texts:
-        with binding.ffi.OutputString() as error:
-            buffer = emit(machine, optimised(text, machine), 1, error)
+        with binding.ffi.OutputString() as error, optimised(text, machine) as module:
+            buffer = emit(machine, module, 1, error)
         if buffer:
             code = ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
             library.LLVMPY_DisposeMemoryBuffer(buffer)
@@ -96,8 +109,8 @@ def _emitted(emit: Any, texts: Iterator[str], machine: Any) -> Iterator[tuple[st
 
 
 def assembly(text: str, target: Target) -> str:
-    with LOCK:
-        return str(_machine(target).emit_assembly(optimised(text, _machine(target))))
+    with LOCK, optimised(text, _machine(target)) as module:
+        return str(_machine(target).emit_assembly(module))
 
 
 def version() -> str:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 
-from llvmlite import binding
-
 from samewise.codegen import llvm
 from samewise.codegen.baseline import baseline_of
 from samewise.codegen.targets import Target
@@ -17,13 +15,11 @@ def object_file(texts: Sequence[str], public: Collection[str], target: Target) -
 
     They have the baseline's instructions alone, since they also run on a CPU that the model refuses.
     """
-    context = binding.create_context()
-    whole = binding.parse_assembly(texts[0], context)
-    for text in texts[1:]:
-        whole.link_in(binding.parse_assembly(text, context))
-    for function in whole.functions:
-        if not function.is_declaration and function.name not in public:
-            function.linkage = "internal"
+    with llvm.parsed(*texts) as (whole, _):
+        for function in whole.functions:
+            if not function.is_declaration and function.name not in public:
+                function.linkage = "internal"
+        text = str(whole)
     heads = rf"^(define \w+ @(?:{'|'.join(public)})\(.*) {{$"
-    text = re.sub(heads, rf'\1 "target-cpu"="{baseline_of(target).cpu}" {{', str(whole), flags=re.MULTILINE)
+    text = re.sub(heads, rf'\1 "target-cpu"="{baseline_of(target).cpu}" {{', text, flags=re.MULTILINE)
     return llvm.object_code(text, target)

@@ -26,8 +26,8 @@ def assembly(text: str, architecture: int) -> str:
     if (stored := cache.read(key)) is None:
         with llvm.LOCK:
             machine = _machine(chip)
-            module = llvm.optimised(text, machine, _link_libdevice if f"@{LIBDEVICE}" in text else None)
-            stored = machine.emit_assembly(module).encode()
+            with llvm.optimised(text, machine, _link_libdevice if f"@{LIBDEVICE}" in text else None) as module:
+                stored = machine.emit_assembly(module).encode()
         cache.write(key, stored)
     return stored.decode()
 
@@ -42,9 +42,9 @@ def _machine(chip: str) -> Any:
 def _link_libdevice(module: Any, context: Any, machine: Any) -> None:
     """NVIDIA's functions of floats, which eager's own kernels call too."""
     own = {each.name for each in module.functions if not each.is_declaration}
-    library = binding.parse_bitcode(_libdevice(), context)
-    library.triple, library.data_layout = module.triple, module.data_layout
-    module.link_in(library)
+    with binding.parse_bitcode(_libdevice(), context) as library:
+        library.triple, library.data_layout = module.triple, module.data_layout
+        module.link_in(library)
     for function in module.functions:
         if not function.is_declaration and function.name not in own:
             function.linkage = "internal"

@@ -12,11 +12,9 @@ A *mixed* format is for CPUs whose dots take narrow operands and keep sums of 32
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,11 +123,3 @@ class PrecisionPlan:
     """The layers that are lowered. All others stay as they are."""
 
     roundings: Mapping[Layer, Rounding] = field(default_factory=dict)
-
-    @cached_property
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        for layer, each in sorted(self.roundings.items()):
-            tables = [None if table is None else table.tobytes() for table in (each.centres, each.gains)]
-            digest.update(repr((layer, each.format, each.side, tables)).encode())
-        return digest.hexdigest()

@@ -31,8 +31,8 @@ def apply_plan(graph: Graph, plan: PrecisionPlan) -> Graph:
         for node, layer in layers_of(graph).items()
         if layer in plan.roundings
     }
-    name = graph.name and f"{graph.name} {plan.digest}"
-    return dataclasses.replace(graph, nodes=tuple(marked.get(node, node) for node in graph.nodes), name=name)
+    # A plan holds statistics of the user's samples, and a calibration tries many, so its kernels are not cached.
+    return dataclasses.replace(graph, nodes=tuple(marked.get(node, node) for node in graph.nodes), name=None)
 
 
 def layers_of(graph: Graph) -> dict[Contraction, Layer]:

@@ -78,8 +78,7 @@ def lower_recording(
         objection_to=objection_to,
         may_recall=may_recall,
     )
-    # A plan holds statistics of the user's samples, and a calibration tries many, so its kernels are not cached.
-    return graph if recording.plan is None else apply_plan(dataclasses.replace(graph, name=None), recording.plan)
+    return graph if recording.plan is None else apply_plan(graph, recording.plan)
 
 
 def _as_constant(tensor: Any, example: TensorExample) -> Any:

@@ -79,17 +79,20 @@ class RowTable:
     def _fill_line(self, along: Expr, terms: list[Term], first: Register, count: Register, entries: Register) -> None:
         """A last vector runs over into what is written next."""
         frame, f, emit, (start, inside) = self._frame, self._f, self._emit, terms
-        emit.hoist(terms, loads=False)
-        with f.loop(0, count, _LANES) as k, contextlib.ExitStack() as loops:
+        with emit.scope(), contextlib.ExitStack() as loops:
+            emit.hoist(terms, loads=False)
+            k = loops.enter_context(f.loop(0, count, _LANES))
             active = f.first_lanes(count - k, _LANES) if loads(*terms) else None
             loops.enter_context(emit.scope(lanes=Lanes(along, first + k, _LANES, active)))
             place = f.variable(entries.at(k, "ptr"))
             for tap in self._node.taps:
                 emit.hoist(terms, loads=False)
                 loops.enter_context(emit.scope({tap: loops.enter_context(f.loop(0, frame.size(tap.extent)))}))
-            pointers = f.like(emit.pointer(self._source, start), "ptr", _LANES)
-            if stride_along(start, along) == 1:
-                pointers = pointers.at(f.sequence(range(_LANES), "i64"))
+            pointers = emit.pointer(self._source, start)
+            if pointers.lanes == 1:
+                pointers = pointers.at(
+                    f.sequence(range(_LANES) if along in variables_of(start) else [0] * _LANES, "i64")
+                )
             f.store(pointers if inside is True else f.select(emit(inside), pointers, self._zeros), place.get())
             place.set(place.get().at(self._length, "ptr"))
 
