@@ -13,13 +13,11 @@ from samewise.codegen.builder import Register, Variable
 from samewise.codegen.emitter import Lanes
 from samewise.codegen.kernel import THREADS, Context, Frame, Kernel, Region
 from samewise.cpu.kernels.tiles import outgrows_caches
-from samewise.cpu.kernels.windows import Ending, Pixels
+from samewise.cpu.kernels.windows import RUNS, Ending, Pixels
 from samewise.ir.scalars import maximum, select
 from samewise.ir.tiled import Depthwise
 from samewise.system.memory import LINE
 
-# Eight sums hide the latency of the additions. Image widths are mostly multiples of 7 or of 8.
-_RUNS = (7, 8)
 _MOST_UNROLLED_TAPS = 9
 # A small image has too few runs for the threads, so a task takes only a share of the channels: whole cache lines.
 _FEW_TASKS, _SHARE = 8, 96
@@ -27,7 +25,7 @@ _FEW_TASKS, _SHARE = 8, 96
 
 def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
     frame = Frame(context)
-    f, count, longest = frame.function, context.target.lanes, _RUNS[-1]
+    f, count, longest = frame.function, context.target.lanes, RUNS[-1]
     images, channels, rows, columns = node.extents
     _, height, group, width, _ = node.filters.fixed_shape
     (down, across), (row_step, column_step) = node.stride, node.dilation
@@ -79,7 +77,7 @@ def depthwise_kernel(node: Depthwise, context: Context) -> Kernel:
             with f.when(is_large & (c % (LINE // 4)).equals(0)):
                 fetch_next_run(((image * frame.size(rows) + row) * frame.size(columns) + left), c)
             filters = frame.pointer(node.filters).at(c * (height * group * width))
-            for outputs in _RUNS:
+            for outputs in RUNS:
                 with f.when((valid >= longest) if outputs == longest else (valid < longest)):
                     sums = [f.variable(0.0, "float", count) for _ in range(outputs)]
                     for i, member in each_row():

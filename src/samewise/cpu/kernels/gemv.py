@@ -18,7 +18,7 @@ from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
 from samewise.cpu.kernels.epilogues import TileEpilogue
 from samewise.cpu.kernels.integer_product import copy_balanced
 from samewise.cpu.kernels.integer_tiles import IntegerTiles
-from samewise.cpu.kernels.tiles import WEIGHT_BYTES_PER_CYCLE, Accumulators, even_part
+from samewise.cpu.kernels.tiles import LONGEST_SUM, WEIGHT_BYTES_PER_CYCLE, Accumulators, even_part
 from samewise.ir.expr import Expr, variable
 from samewise.ir.layout import as_one_axis, linear_in
 from samewise.ir.scalars import clamp, equal, minimum, select
@@ -29,8 +29,6 @@ _MOST_STREAMS = 4
 _LEAST_BYTES = 1 << 16
 # Each task starts its streams anew, so a thread has several only if they are this long.
 _TASK_BYTES, _MOST_TASKS_PER_THREAD = 1 << 20, 16
-# A longer sum is made in pieces that start from zero, which keeps its rounding near that of eager's BLAS.
-_LONGEST_SUM = 384
 
 # Emits the products of the row with these panels, whose sums it stores one after another.
 _Multiply = Callable[[Sequence[Register], Register], None]
@@ -89,7 +87,7 @@ class _Generator:
 
     def _in_floats(self, source: Register, stride: Register) -> _Multiply:
         frame, f, node, width = self.frame, self.f, self.node, self.width
-        depth, piece = frame.size(self.depth), frame.size(even_part(self.depth, _LONGEST_SUM))
+        depth, piece = frame.size(self.depth), frame.size(even_part(self.depth, LONGEST_SUM))
         weights, kind = frame.pointer(node.panels), kind_of(node.panels.dtype)
 
         def multiply(panels: Sequence[Register], sums: Register) -> None:

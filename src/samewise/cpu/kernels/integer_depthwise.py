@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from samewise.codegen.builder import Register, Variable
 from samewise.codegen.kernel import Context, Frame, Kernel
 from samewise.cpu.kernels.tiles import by_height, even_part
-from samewise.cpu.kernels.windows import Ending
+from samewise.cpu.kernels.windows import RUNS, Ending
 from samewise.cpu.kernels.words import Words, anywhere, larger, magnitude
 from samewise.ir.expr import Term
 from samewise.ir.formats import TINY
@@ -23,8 +23,6 @@ from samewise.ir.integer_layers import SHARE, IntegerDepthwise
 
 # With its halo, a patch of so many outputs about fills the first-level cache.
 _MOST_ROWS, _MOST_PIXELS = 16, 256
-# Image widths are mostly multiples of 7 or of 8.
-_RUNS = (7, 8)
 
 
 class _Patch(NamedTuple):
@@ -53,14 +51,14 @@ class _Generator:
         self.words, self.ending = Words(frame, node.format), Ending(frame, node)
         self.shares, self.height, self.width, _ = node.filters.fixed_shape
         self.steps = node.words.fixed_shape[2]
-        self.units, self.kept = self.f.stack(4 * SHARE), self.f.stack(4 * _RUNS[-1] * self.lanes)
+        self.units, self.kept = self.f.stack(4 * SHARE), self.f.stack(4 * RUNS[-1] * self.lanes)
 
     def kernel(self) -> Kernel:
         frame, f, node = self.frame, self.f, self.node
         images, _, rows, columns = node.extents
         band, strip = patch_shape(rows, columns)
         # The last word starts before the patch, and a short run reads on beyond it.
-        before, after = self.words.length - 1, _RUNS[-1] * node.stride[1]
+        before, after = self.words.length - 1, RUNS[-1] * node.stride[1]
         self.pixels = frame.scratch(4 * SHARE * (before + math.prod(self._with_halo(band, strip)) + after))
         self.pixels = self.pixels.at(before * SHARE)
         counts = [images, (rows + band - 1) // band, (columns + strip - 1) // strip, self.shares]
@@ -119,7 +117,7 @@ class _Generator:
 
     def _sum(self, patch: _Patch, is_rounded: Register) -> None:
         frame, f, node, words = self.frame, self.f, self.node, self.words
-        runs = (patch.columns + (_RUNS[-1] - 1)) // _RUNS[-1]
+        runs = (patch.columns + (RUNS[-1] - 1)) // RUNS[-1]
         length = (patch.columns + runs - 1) // runs
         with f.loop(0, f.minimum(frame.size(node.extents[1]) - patch.channel, SHARE), self.lanes) as c:
             taps = frame.pointer(node.words).at(patch.channel * (self.height * self.steps) + c)
@@ -135,7 +133,7 @@ class _Generator:
                 corner = self.pixels.at((y * node.stride[0] * self.columns + x * node.stride[1]) * SHARE + c)
                 valid = f.minimum(length, patch.columns - x)
                 with f.when(is_rounded):
-                    by_height(f, valid, _RUNS, functools.partial(self._sum_run, corner, taps, start.get(), c))
+                    by_height(f, valid, RUNS, functools.partial(self._sum_run, corner, taps, start.get(), c))
                 with f.when(~is_rounded):
                     self._sum_plainly(corner, filters, valid)
                 with f.loop(0, valid) as k:

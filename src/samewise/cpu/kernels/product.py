@@ -17,6 +17,7 @@ from samewise.codegen.kernel import THREADS, Context, Frame, Kernel
 from samewise.cpu.kernels.epilogues import TileEpilogue
 from samewise.cpu.kernels.row_table import RowTable
 from samewise.cpu.kernels.tiles import (
+    LONGEST_SUM,
     LOW_TILE,
     WEIGHT_BYTES_PER_CYCLE,
     Accumulators,
@@ -35,8 +36,6 @@ from samewise.ir.tiled import Product
 
 _TASKS_PER_THREAD = 6
 _LONG_DEPTH = 256
-# A longer sum is made in pieces that start from zero, which keeps its rounding near that of eager's BLAS.
-_LONGEST_SUM = 384
 
 
 def product_kernel(node: Product, context: Context) -> Kernel:
@@ -65,7 +64,7 @@ class _Generator:
     def _choose_blocks(self) -> None:
         cache, height = self.frame.target.cache, self.height
         # A piece of the panel stays in the second-level cache while the next is fetched beside it.
-        most = min(cache // 5 // (4 * self.width), _LONGEST_SUM)
+        most = min(cache // 5 // (4 * self.width), LONGEST_SUM)
         self.unrolled = unrolling(self.node.tile, self.depth)
         self.depth_step = even_part(self.depth // self.unrolled, most // self.unrolled) * self.unrolled
         self.tap_step = even_part(self.taps, maximum(most // maximum(self.depth, 1), 1))

@@ -19,6 +19,8 @@ from samewise.ir.tiled import Tile
 LOW_TILE, _NEAR_BYTES = 3, 3072
 # What one core gets from beyond its own caches. For a few rows, this is all the time that there is.
 WEIGHT_BYTES_PER_CYCLE = 6
+# A longer sum is made in pieces that start from zero, which keeps its rounding near that of eager's BLAS.
+LONGEST_SUM = 384
 
 
 class Prefetch:

@@ -13,6 +13,8 @@ from samewise.ir.expr import Term
 from samewise.ir.tiled import SUM, Window
 
 _POINTERS = 8
+# The outputs that are summed at once. Eight hide the latency of additions; widths are mostly multiples of 7 or of 8.
+RUNS = (7, 8)
 
 
 class Pixels:
